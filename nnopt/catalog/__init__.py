@@ -1,0 +1,74 @@
+"""Ready problems. Each function that returns a `Problem` is also a `problem=` option of the command line."""
+
+from nnopt.catalog.combinatorial import knapsack, tsp
+from nnopt.catalog.design import (
+    cantilever,
+    concrete_beam,
+    four_variable,
+    gear_train,
+    ibeam,
+    pressure_vessel,
+    speed_reducer,
+    spring,
+    three_bar_truss,
+    welded_beam,
+)
+from nnopt.catalog.families import (
+    battery,
+    battery_prices,
+    dc3_convex,
+    dc3_data,
+    dc3_nonconvex,
+    tvp_parabola,
+    tvp_quadratic,
+    tvp_wave,
+)
+from nnopt.catalog.functions import (
+    ackley,
+    damped_sine,
+    exp_quadratic,
+    griewank,
+    rastrigin,
+    rosenbrock,
+    sphere,
+)
+from nnopt.catalog.quarter_car import suspension
+from nnopt.catalog.truss_analysis import Truss
+from nnopt.catalog.trusses import truss, truss10, truss25, truss72, truss200
+
+__all__ = [
+    "Truss",
+    "ackley",
+    "battery",
+    "battery_prices",
+    "cantilever",
+    "concrete_beam",
+    "damped_sine",
+    "dc3_convex",
+    "dc3_data",
+    "dc3_nonconvex",
+    "exp_quadratic",
+    "four_variable",
+    "gear_train",
+    "griewank",
+    "ibeam",
+    "knapsack",
+    "pressure_vessel",
+    "rastrigin",
+    "rosenbrock",
+    "speed_reducer",
+    "sphere",
+    "spring",
+    "suspension",
+    "three_bar_truss",
+    "truss",
+    "truss10",
+    "truss200",
+    "truss25",
+    "truss72",
+    "tsp",
+    "tvp_parabola",
+    "tvp_quadratic",
+    "tvp_wave",
+    "welded_beam",
+]

@@ -1,0 +1,176 @@
+"""The standard truss benchmarks, and a user's own truss from a YAML file. Inches, kips, ksi and pounds."""
+
+import inspect
+import itertools
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnopt.catalog.truss_analysis import Truss
+from nnopt.problem.checks import unknown
+from nnopt.problem.definition import Problem
+from nnopt.problem.variables import Choice, Real
+
+Member = tuple[int, int]
+
+
+def _members(text: str) -> list[Member]:
+    return [(int(a), int(b)) for a, b in (pair.split("-") for pair in text.split())]
+
+
+def _grouped(groups: list[list[Member]]) -> dict[str, Any]:
+    positions = itertools.count()
+    return {
+        "members": [member for group in groups for member in group],
+        "groups": [[next(positions) for _ in group] for group in groups],
+    }
+
+
+class _TenBar(Truss):
+    def __call__(self, areas: Tensor, load2: Tensor, load4: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
+        at2, at4 = torch.zeros(2, 1, 6, 2, dtype=areas.dtype, device=areas.device)
+        at2[0, 1, 1] = at4[0, 3, 1] = -1
+        return self.outputs(
+            self.analyze(areas, load2.view(-1, 1, 1, 1) * at2 + load4.view(-1, 1, 1, 1) * at4)
+        )
+
+
+def truss10(available_areas: Sequence[float] | None = None) -> Problem:
+    """The planar ten-bar cantilever, with the loads at nodes 2 and 4 as parameters."""
+    truss = _TenBar(
+        nodes=dict(enumerate([(720, 360), (720, 0), (360, 360), (360, 0), (0, 360), (0, 0)], 1)),
+        members=_members("5-3 3-1 6-4 4-2 3-4 1-2 5-4 6-3 3-2 4-1"),
+        supports=[5, 6],
+        load_cases=[{2: (0, -100), 4: (0, -100)}],
+        modulus=1e4,
+        density=0.1,
+    )
+    return Problem(
+        truss,
+        variables={
+            "areas": Real(0.1, 40, size=10) if available_areas is None else Choice(available_areas, 10)
+        },
+        parameters=dict.fromkeys(["load2", "load4"], Real(50, 120, nominal=100)),
+        minimize="weight",
+        limits=truss.limits(25, displacement=2),
+    )
+
+
+def truss25() -> Problem:
+    """The 25-bar transmission tower, in eight groups under two load cases."""
+    corners = [(-1, 1), (1, 1), (1, -1), (-1, -1)]
+    nodes = [(-37.5, 0.0, 200), (37.5, 0.0, 200)]
+    nodes += [(reach * x, reach * y, z) for reach, z in ((37.5, 100), (100, 0)) for x, y in corners]
+    groups = "1-2, 1-4 2-3 1-5 2-6, 2-4 2-5 1-3 1-6, 3-6 4-5, 3-4 5-6, 3-10 6-7 4-9 5-8, 4-7 3-8 5-10 6-9, 6-10 3-7 4-8 5-9"
+    truss = Truss(
+        nodes=dict(enumerate(nodes, 1)),
+        supports=[7, 8, 9, 10],
+        load_cases=[
+            {1: (0, 20, -5), 2: (0, -20, -5)},
+            {1: (1, 10, -5), 2: (0, 10, -5), 3: (0.5, 0, 0), 6: (0.5, 0, 0)},
+        ],
+        modulus=1e4,
+        density=0.1,
+        **_grouped([_members(group) for group in groups.split(",")]),
+    )
+    compression = [35.092, 11.59, 17.305, 35.092, 35.092, 6.759, 6.959, 11.082]
+    return truss.problem(40, area=(0.01, 3.5), compression=compression, displacement=0.35)
+
+
+def truss72() -> Problem:
+    """The four-story, 72-bar tower, in 16 groups under two load cases."""
+    corners = [(0, 0), (120, 0), (120, 120), (0, 120)]
+    groups = []
+    for story in range(4):
+        below, above = (
+            [first + corner % 4 for corner in range(5)] for first in (4 * story + 1, 4 * story + 5)
+        )
+        groups += [
+            [(below[i], above[i]) for i in range(4)],
+            [pair for i in range(4) for pair in ((below[i], above[i + 1]), (below[i + 1], above[i]))],
+            [(above[i], above[i + 1]) for i in range(4)],
+            [(above[0], above[2]), (above[1], above[3])],
+        ]
+    truss = Truss(
+        nodes=dict(enumerate([(x, y, 60 * level) for level in range(5) for x, y in corners], 1)),
+        supports=[1, 2, 3, 4],
+        load_cases=[{17: (5, 5, -5)}, dict.fromkeys(range(17, 21), (0, 0, -5))],
+        modulus=1e4,
+        density=0.1,
+        **_grouped(groups),
+    )
+    displacement = np.full((20, 3), math.inf)
+    displacement[16:, :2] = 0.25
+    return truss.problem(25, area=(0.1, 5), displacement=displacement)
+
+
+def truss200() -> Problem:
+    """The planar 200-bar truss, in 29 groups under three load cases."""
+    numbers = itertools.count(1)
+    rows = [[next(numbers) for _ in range(9 if row % 2 else 5)] for row in range(11)]
+    nodes = {
+        node: (960 * place / (len(row) - 1), 1800 - 144 * level)
+        for level, row in enumerate(rows)
+        for place, node in enumerate(row)
+    }
+    groups: list[list[Member]] = []
+    outer: list[Member] = []
+    for top, middle, bottom in zip(rows[0::2], rows[1::2], rows[2::2]):
+        bars = list(itertools.pairwise(middle))
+        diagonals = [
+            (middle[2 * i + 1], row[i + side]) for i in range(4) for row in (top, bottom) for side in (0, 1)
+        ]
+        groups += [
+            list(itertools.pairwise(top)),
+            list(zip(top, middle[::2])),
+            bars[1:-1],
+            list(zip(middle[::2], bottom)),
+        ]
+        groups.append(diagonals)
+        outer += [bars[0], bars[-1]]
+    groups += [
+        outer,
+        list(itertools.pairwise(rows[-1])),
+        _members("71-76 73-76 73-77 75-77"),
+        _members("72-76 74-77"),
+    ]
+    wind = {row[0]: (1, 0) for row in rows}
+    gravity = {node: (0, -10) for node, (x, _) in nodes.items() if x % 240 == 0}
+    truss = Truss(
+        nodes=nodes | {76: (240, 0), 77: (720, 0)},
+        supports=[76, 77],
+        load_cases=[wind, gravity, gravity | dict.fromkeys(wind, (1, -10))],
+        modulus=3e4,
+        density=0.283,
+        **_grouped(groups),
+    )
+    return truss.problem(10, area=(0.1, 20))
+
+
+def truss(path: str | os.PathLike[str]) -> Problem:
+    """The lightest truss from a YAML file whose keys are the arguments of `Truss` and `Truss.problem`."""
+    # OmegaConf's loader reads 2e5 as a number and refuses repeated keys, as plain PyYAML does not.
+    from omegaconf import OmegaConf
+    from omegaconf.errors import OmegaConfBaseException
+    from yaml import YAMLError
+
+    try:
+        settings: Any = OmegaConf.to_container(OmegaConf.create(Path(path).read_text(encoding="utf-8-sig")))
+        if not isinstance(settings, dict):
+            raise ValueError("expected keys such as nodes, members and supports")
+        geometry, sizing = (inspect.signature(function).parameters for function in (Truss, Truss.problem))
+        for key in settings.keys() - geometry.keys() - sizing.keys():
+            raise unknown("key", key, [*geometry, *list(sizing)[1:]])
+        for key, argument in [*geometry.items(), *list(sizing.items())[1:]]:
+            if argument.default is argument.empty and settings.get(key) is None:
+                raise ValueError(f"the key {key!r} is missing")
+        structure = Truss(**{key: value for key, value in settings.items() if key in geometry})
+        return structure.problem(**{key: value for key, value in settings.items() if key in sizing})
+    except (YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -1,0 +1,1 @@
+"""What is to be optimized, and the one gate through which it is evaluated."""

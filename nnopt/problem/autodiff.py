@@ -1,0 +1,50 @@
+"""Batched Jacobians and Hessians by autograd, for models of any form."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def differentiate(
+    functions: Tensor, x: Tensor, weights: Tensor | None = None, separable: bool = False
+) -> tuple[Tensor, Tensor | None]:
+    """The Jacobian (K, F, n) of `functions` (K, n) by `x` (F, n), and the Hessian of their weighted sum.
+
+    The Hessian is (F, F, n), or its diagonal (F, n) if `separable`, or None without `weights`.
+    Columns are independent, so one pass differentiates the whole batch.
+    """
+    if len(functions) <= len(x):
+        (jacobian,) = _pull_back(functions, [x], _basis(functions))
+        if weights is None:
+            return jacobian, None
+        gradient = _gradient(functions, x, weights)
+        (hessian,) = _pull_back(gradient, [x], torch.ones_like(x)[None] if separable else _basis(x))
+        return jacobian, hessian[0] if separable else hessian
+    # With many functions, differentiate the weighted gradient by its weights: F passes rather than K.
+    dual = (torch.ones_like(functions) if weights is None else weights).detach().requires_grad_()
+    found = _pull_back(_gradient(functions, x, dual), [dual] if weights is None else [dual, x], _basis(x))
+    return found[0].transpose(0, 1), None if weights is None else found[1]
+
+
+def _basis(like: Tensor) -> Tensor:
+    eye = torch.eye(len(like), dtype=like.dtype, device=like.device)
+    return eye[:, :, None].expand(-1, -1, like.shape[1])
+
+
+def _gradient(functions: Tensor, x: Tensor, weights: Tensor) -> Tensor:
+    if not functions.requires_grad:
+        return torch.zeros_like(x)
+    return torch.autograd.grad(functions, x, weights, create_graph=True, materialize_grads=True)[0]
+
+
+def _pull_back(outputs: Tensor, inputs: Sequence[Tensor], cotangents: Tensor) -> list[Tensor]:
+    def one(cotangent: Tensor) -> list[Tensor]:
+        found: Sequence[Tensor | None] = [None] * len(inputs)
+        if outputs.requires_grad:
+            found = torch.autograd.grad(outputs, inputs, cotangent, retain_graph=True, allow_unused=True)
+        return [torch.zeros_like(tensor) if part is None else part for tensor, part in zip(inputs, found)]
+
+    if len(cotangents) == 1:
+        return [part[None] for part in one(cotangents[0])]
+    return torch.vmap(one)(cotangents)  # type: ignore[no-any-return]

@@ -1,0 +1,91 @@
+"""Runs a user's torch code in float64 on any device, and notes what that code does."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+USE_SIMULATOR = "Use torch functions on whole batches (torch.where for `if`), or wrap it in nnopt.Simulator."
+
+# Ways for a value to leave PyTorch's sight.
+ESCAPES = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "numpy", "tolist"}
+# Ways to drop a gradient while staying in PyTorch.
+CUTS = {"detach", "data", "tensor"}
+# Functions that raise for a whole batch when one matrix is singular, and their forms that do not.
+FORGIVING: dict[str, Callable[..., Any]] = {
+    "linalg_solve": torch.linalg.solve_ex,
+    "linalg_inv": torch.linalg.inv_ex,
+    "inverse": torch.linalg.inv_ex,
+    "linalg_cholesky": torch.linalg.cholesky_ex,
+}
+# Functions whose tensor arguments are meant to differ, or whose first argument is the thing asked about.
+VERBATIM = {"to", "type_as", "float", "cpu", "__get__", "__set__", "__setitem__", "copy_", "grad"}
+
+
+def function_name(function: Any) -> str:
+    name: str = getattr(function, "__name__", "")
+    return getattr(function.__self__, "__name__", name) if name == "__get__" else name
+
+
+class Guard(TorchFunctionMode):
+    """Casts float32 constants and modules as they are used, so that the originals stay untouched.
+
+    It costs microseconds an operation, so it stays on only for models that turn out to have `needed` it.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self.device = device
+        self.needed = False
+        self.may_cut = False
+        self.elements = 0  # produced by all operations: a measure of the model's memory and cost
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        self.may_cut |= name in ESCAPES or name in CUTS or not torch.is_grad_enabled()
+        tensors = list(tensors_in([*args, *kwargs.values()]))
+        if len(tensors) > 1 and name not in VERBATIM and self._differ(tensors):
+            self.needed = True
+            promote = any(tensor.dtype == torch.float64 for tensor in tensors)
+            in_place = name.endswith("_") and not name.endswith("__")
+            args = (*args[:in_place], *self._cast(args[in_place:], promote))
+            kwargs = {key: self._cast(value, promote) for key, value in kwargs.items()}
+        try:
+            result = self._forgive(name, args, kwargs) if name in FORGIVING else func(*args, **kwargs)
+        except (RuntimeError, TypeError, ValueError) as error:
+            if name not in ESCAPES:
+                raise
+            message = f"the model uses NumPy, `math`, .item() or `if` on a batch of tensors. {USE_SIMULATOR}"
+            raise TypeError(message) from error
+        if isinstance(result, Tensor):
+            self.elements += result.numel()
+        return result
+
+    def _differ(self, tensors: list[Tensor]) -> bool:
+        kinds = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
+        return len(kinds) > 1 or any(tensor.device.type != self.device.type for tensor in tensors)
+
+    def _cast(self, value: Any, promote: bool) -> Any:
+        if isinstance(value, Tensor):
+            return value.to(self.device, torch.float64 if promote and value.is_floating_point() else None)
+        if type(value) in (list, tuple):
+            return type(value)(self._cast(item, promote) for item in value)
+        return value
+
+    def _forgive(self, name: str, args: Any, kwargs: Any) -> Tensor:
+        self.needed = True
+        result, info = FORGIVING[name](*args, **kwargs)
+        failed = (info != 0).reshape(*info.shape, *[1] * (result.ndim - info.ndim))
+        return result.masked_fill(failed, torch.nan)  # type: ignore[no-any-return]
+
+
+def tensors_in(values: Any) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif type(value) in (list, tuple):
+            found += tensors_in(value)
+    return found

@@ -1,0 +1,119 @@
+"""The kinds of variable. Inside the library each element of a variable is one float64 *code*."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from nnopt.problem.checks import Array, as_numbers, check_count, unknown
+
+
+class Real:
+    """A number in [low, high], or a vector of `size` of them. Bounds may be given per element."""
+
+    def __init__(self, low: Any, high: Any, size: int | None = None, nominal: Any = None) -> None:
+        ends = as_numbers(low, "the lower bound"), as_numbers(high, "the upper bound")
+        if size is None:
+            size = next((len(end) for end in ends if end.ndim), None)
+        if size is not None:
+            check_count(size, "size")
+        self.size = size
+        self.shape: tuple[int, ...] = () if size is None else (int(size),)
+        self.low, self.high = (self._per_element(end, "bounds") for end in ends)
+        if not np.isfinite([self.low, self.high]).all():
+            raise ValueError(f"bounds must be finite, got ({low}, {high})")
+        if (self.low > self.high).any():
+            raise ValueError(f"bounds are reversed: expected low <= high, got ({low}, {high})")
+        self.nominal: Array | None = None
+        if nominal is not None:
+            self.nominal = self._per_element(self.encode(nominal, "nominal"), "nominal")
+            if ((self.nominal < self.low) | (self.nominal > self.high)).any():
+                raise ValueError(f"nominal must lie within the bounds ({low}, {high}), got {nominal}")
+
+    def _per_element(self, array: Array, what: str) -> Array:
+        if array.shape not in ((), self.shape):
+            raise ValueError(f"{what} must be one number or have shape {self.shape}, got {array.shape}")
+        return np.broadcast_to(array, self.shape).flatten()
+
+    def encode(self, value: Any, what: str) -> Array:
+        """The user's value or values as codes."""
+        codes = as_numbers(value, what)
+        if not np.isfinite(codes).all():
+            raise ValueError(f"{what} must be finite, got {codes[~np.isfinite(codes)][0]} (NaN or infinite)")
+        return codes
+
+    def describe(self) -> dict[str, Any]:
+        """What identifies this variable in a saved file."""
+        bounds = {"low": self.low.tolist(), "high": self.high.tolist()}
+        return {"kind": type(self).__name__, "shape": list(self.shape), **bounds}
+
+    def __repr__(self) -> str:
+        low, high = (end.tolist() if np.ptp(end) else float(end[0]) for end in (self.low, self.high))
+        return f"{type(self).__name__}({low}, {high}{f', size={self.size}' if self.size else ''})"
+
+
+class Integer(Real):
+    """A whole number from low to high, both included. It reaches the model as a float."""
+
+    def __init__(self, low: Any, high: Any, size: int | None = None, nominal: Any = None) -> None:
+        super().__init__(low, high, size, nominal)
+        if (self.low % 1).any() or (self.high % 1).any():
+            raise ValueError(f"an Integer's bounds must be whole numbers, got ({low}, {high})")
+
+    def encode(self, value: Any, what: str) -> Array:
+        codes = super().encode(value, what)
+        if (codes % 1).any():
+            raise ValueError(f"{what} must be a whole number, got {codes[codes % 1 != 0][0]}")
+        return codes
+
+
+class Permutation(Integer):
+    """An order of 0 … n − 1. It reaches the model as int64, shape (N, n)."""
+
+    def __init__(self, n: int) -> None:
+        check_count(n, "a Permutation's length")
+        super().__init__(0, n - 1, size=n)
+
+    def encode(self, value: Any, what: str) -> Array:
+        codes = super().encode(value, what)
+        if codes.shape[-1:] != self.shape or (np.sort(codes) != np.arange(len(self.low))).any():
+            raise ValueError(f"{what} must be a permutation of 0 to {len(self.low) - 1}, got {value!r:.80}")
+        return codes
+
+
+class Choice(Integer):
+    """One of a list of numbers, or one part from a dict of label → row of numbers.
+
+    The code is the position in sorted order, so that neighboring codes are similar parts.
+    """
+
+    def __init__(self, values: Any, size: int | None = None) -> None:
+        labels = list(values) if isinstance(values, Mapping) else None
+        table = Real.encode(
+            self, list(values.values()) if labels is not None else values, "a Choice's values"
+        )
+        if not table.size or table.ndim not in ((1, 2) if labels else (1,)):
+            raise ValueError(f"a Choice needs a list of numbers or a dict of rows, got {values!r:.80}")
+        order = np.lexsort(table.reshape(len(table), -1).T[::-1])
+        self.table = table[order] if labels else np.unique(table)
+        self.labels = [labels[position] for position in order] if labels else None
+        super().__init__(0, len(self.table) - 1, size)
+
+    def encode(self, value: Any, what: str) -> Array:
+        if self.labels and (words := np.asarray(value, dtype=object)).size and isinstance(words.flat[0], str):
+            for word in set(words.flat) - set(self.labels):
+                raise unknown(f"part in {what}:", word, map(str, self.labels))
+            return np.vectorize(self.labels.index, otypes=[float])(words)  # type: ignore[no-any-return]
+        numbers, table = as_numbers(value, what), self.table.reshape(len(self.table), -1)
+        rows = numbers if self.table.ndim == 2 else numbers[..., None]
+        if rows.shape[-1:] == table.shape[1:]:
+            matches = np.isclose(rows[..., None, :], table, rtol=1e-7, atol=0).all(-1)
+            if np.all(np.any(matches, axis=-1)):
+                return np.asarray(np.argmax(matches, axis=-1), dtype=np.float64)
+        raise ValueError(f"{what} must be one of {self.labels or self.table.tolist()}, got {value!r:.80}")
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"values": self.table.tolist()}
+
+    def __repr__(self) -> str:
+        return f"Choice({self.labels or self.table.tolist()}{f', size={self.size}' if self.size else ''})"

@@ -1,0 +1,1 @@
+"""The one loop, its result, and the methods that run in it."""

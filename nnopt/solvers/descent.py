@@ -1,0 +1,106 @@
+"""Descent in the continuous variables, by the best method that the model's derivatives allow."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.batches import take
+from nnopt.problem.gate import Expansion, Gate
+from nnopt.problem.limits import FEASIBLE_BELOW
+from nnopt.problem.slopes import FINE_STEP
+from nnopt.solvers.interior import COLD, Outcome
+from nnopt.solvers.loop import Step, Steps
+from nnopt.solvers.newton import Structure
+from nnopt.solvers.pattern import pattern_search
+from nnopt.solvers.restoration import minimize_or_restore
+from nnopt.solvers.streams import Streams
+from nnopt.solvers.surrogate import surrogate_descent
+
+# A finite-difference step that sees past a rough simulator's noise, as a share of the variable's range.
+COARSE_STEP = 2e-3
+
+
+def descend(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool) -> Steps[Tensor]:
+    """From designs `x` (D, n), about `distance` of the box from an optimum. Discrete variables stay put.
+
+    Returns the ranks of the local optima reached, or inf. If an instance's starts are `rivals` for
+    one answer, its stragglers are dropped.
+    """
+    if not len(gate.space.free):
+        found = gate.evaluate(x, owner)
+        yield Step(found)
+        return torch.full_like(found.rank, math.inf)
+    if gate.evaluator.traits.order == 2:
+        outcome = yield from _newton(gate, x, owner, distance, rivals)
+    else:
+        outcome = yield from surrogate_descent(gate, x, owner, distance, FINE_STEP)
+    return _certify(gate, owner, outcome)
+
+
+def _certify(gate: Gate, owner: Tensor, outcome: Outcome) -> Tensor:
+    """A local minimum of the violation is noted too: there is nothing more to polish there."""
+    rank = outcome.rank.where(outcome.converged, math.inf)
+    gate.certify(owner, rank.masked_fill(outcome.blocked, FEASIBLE_BELOW))
+    return rank
+
+
+def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool) -> Steps[Outcome]:
+    space, limits, free = gate.space, gate.limits, gate.space.free
+    structure = Structure(
+        low=space.low[free],
+        high=space.high[free],
+        equalities=limits.equalities,
+        nonlinear=limits.nonlinear,
+        spread=limits.spread,
+        tolerance=limits.problem.relative,
+        slopes=gate.evaluator.traits.slopes,
+        linear_equalities=limits.linear_equalities,
+        wide=space.wide[free] if space.any_wide else None,
+    )
+
+    def whole(moved: Tensor, rows: Tensor) -> Tensor:
+        return moved if len(free) == space.size else take(x, rows).index_copy_(0, free, moved)
+
+    def expand(moved: Tensor, rows: Tensor, weights: Tensor | None) -> Expansion:
+        return gate.expand(whole(moved, rows), owner.gather(0, rows), weights)
+
+    # Once half of an instance's starts have converged, the rest go on only while they lead.
+    lacking = owner.bincount(minlength=gate.size) / 2
+    best = torch.full_like(gate.best_rank, math.inf)
+
+    def cull(rows: Tensor, rank: Tensor, converged: Tensor, their_rank: Tensor) -> Tensor:
+        lacking.sub_(owner[converged].bincount(minlength=gate.size))
+        best.scatter_reduce_(0, owner[converged], their_rank, "amin")
+        return (lacking[owner[rows]] > 0) | (rank < best[owner[rows]])
+
+    def worth_restoring() -> Tensor:
+        return lacking[owner] > 0 if rivals else ~gate.feasible[owner] | (lacking[owner] <= 1)
+
+    several = rivals and len(owner) > gate.size
+    outcome = yield from minimize_or_restore(
+        structure, expand, x[free], distance, cull if several else None, worth_restoring
+    )
+    if len(at := outcome.converged.nonzero()[:, 0]):
+        gate.evaluate(whole(take(outcome.x, at), at), owner[at])
+    return outcome
+
+
+def polish(gate: Gate, instances: Tensor, random: Streams) -> Steps[None]:
+    """Carries on from best designs at which descent failed: at a kink, a cliff or in noise."""
+
+    def unsettled() -> Tensor:
+        certified = gate.best_rank + math.inf if gate.certified is None else gate.certified
+        done = gate.settled() | (~gate.feasible & (certified < math.inf))
+        rows = instances[~done[instances]]
+        return rows[gate.can_afford(rows)]
+
+    if not len(gate.space.free) or not len(owner := unsettled()):
+        return
+    if gate.evaluator.simulation:
+        yield from surrogate_descent(gate, take(gate.best_x, owner), owner, COLD, COARSE_STEP)
+    else:
+        # The best design may be one that descent only passed through, or a sample that it never saw.
+        yield from descend(gate, take(gate.best_x, owner), owner, COLD / 100, rivals=False)
+    if len(owner := unsettled()):
+        yield from pattern_search(gate, owner, random)

@@ -1,0 +1,320 @@
+"""A batched primal-dual interior-point method with exact second derivatives.
+
+It follows Nocedal and Wright, Numerical Optimization, chapter 19, with Mehrotra's predictor-corrector
+choice of the barrier and Powell's per-constraint weights in an ℓ1 merit function. Nothing in it depends
+on the units of a variable, the objective or a limit.
+
+Every tick evaluates one trial point for each unfinished program. A program whose trial is rejected
+just shortens its step, so no program waits for another's line search. Finished ones leave the batch.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.batches import columns, take
+from nnopt.problem.gate import Expansion
+from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation
+from nnopt.solvers.loop import Step, Steps
+from nnopt.solvers.newton import Newton, Structure, curve
+
+# (x (F, n), the programs' positions in the batch, weights for the Hessian or None) → derivatives
+Expand = Callable[[Tensor, Tensor, Tensor | None], Expansion]
+# (positions still running, their ranks, positions that just converged, their ranks) → which to keep running
+Cull = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+ACCURACY = 1e-8  # of the objective, before a last step that gains about two more digits
+TICKS = 300
+COLD, WARM = 3e-2, 1e-3  # how far a start is taken to be from the optimum, as a share of the box
+TUNE = dict(mu=0.3, push=0.3, nl=0.03, reach=1.0, credit=0.5, sig=3, w=1.2, tau=0.99, short=0.1)
+
+
+class Outcome(NamedTuple):
+    x: Tensor  # (F, n); where converged, this is one step on and not yet evaluated
+    multipliers: Tensor  # (M, n), but for linear equalities
+    rank: Tensor
+    converged: Tensor
+    blocked: Tensor  # gave up without being feasible
+
+
+class State(NamedTuple):
+    """Each field is (rows, n), so that one gather drops or restores whole programs."""
+
+    primal: Tensor  # x, then the slacks of the inequalities and bounds
+    dual: Tensor
+    primal_step: Tensor
+    dual_step: Tensor
+    penalties: Tensor  # the merit function's weights
+    scalars: Tensor  # see Scalars
+
+
+class Scalars(NamedTuple):
+    length: Tensor  # the share of the step now on trial
+    barrier: Tensor
+    merit: Tensor
+    slope: Tensor
+    allowance: Tensor  # by which the merit may rise
+    shift: Tensor
+    idle: Tensor  # iterations in a row with next to no progress towards feasibility
+    error: Tensor  # the estimated distance to the optimum, in multiples of what is asked for
+    rank: Tensor
+
+
+def accuracy(objective: Tensor, spread: float) -> Tensor:
+    """The change in the objective that is too small to matter."""
+    size = objective.abs()
+    return (size.clamp(max=spread) + 1e-6 * size).mul_(ACCURACY).add_(1e-15 * min(spread, 1.0))
+
+
+def minimize(
+    structure: Structure, expand: Expand, x: Tensor, distance: float, patience: int, cull: Cull | None = None
+) -> Steps[Outcome]:
+    """From starts `x` (F, n). A program is blocked after `patience` idle iterations."""
+    size, count = x.shape
+    rows = torch.arange(count, device=x.device)
+    state = _start(structure, expand, x, rows, distance)
+    limited = len(state.dual) - 2 * size
+    ended = torch.zeros_like(rows, dtype=torch.bool)
+    outcome = Outcome(
+        x.clone(), x.new_zeros(limited, count), x.new_full((count,), math.inf), ended, ended.clone()
+    )
+    for tick in range(TICKS + 2 * size):
+        state, found, converged = _tick(structure, expand, state, rows)
+        scalars = Scalars(*state.scalars)
+        stalled = (scalars.length < 1e-5) | ~(scalars.merit + scalars.slope < math.inf)
+        done = converged | stalled | (scalars.idle >= patience) | (tick == TICKS + 2 * size - 1)
+        if len(at := done.nonzero()[:, 0]):
+            last, where = columns(state, at), rows[at]
+            final, settled = Scalars(*last.scalars), converged[at]
+            outcome.x[:, where] = torch.where(settled, _land(structure, last), last.primal[:size])
+            outcome.multipliers[:, where], outcome.rank[where] = last.dual[:limited], final.rank
+            # Rounding in the model can stop the line search just short of full accuracy.
+            settled |= (final.error < 100) & (final.rank < FEASIBLE_BELOW)
+            outcome.converged[where], outcome.blocked[where] = (
+                settled,
+                ~settled & ~(final.rank < FEASIBLE_BELOW),
+            )
+            keep = ~done
+            if cull:
+                keep &= cull(rows, scalars.rank, where[settled], final.rank[settled])
+            at = keep.nonzero()[:, 0]
+            state, rows = columns(state, at), rows[at]
+        yield Step(found, {"barrier": scalars.barrier})
+        if not len(rows):
+            break
+    return outcome
+
+
+def _land(structure: Structure, state: State) -> Tensor:
+    """The last step, which puts variables exactly on the bounds that hold them."""
+    size = len(structure.low)
+    ahead = state.primal + state.primal_step
+    lower, upper = (ahead < 0.02 * state.primal)[-2 * size :].split(size)
+    x = ahead[:size].clamp(structure.low, structure.high)
+    return torch.where(lower, structure.low, torch.where(upper, structure.high, x))
+
+
+def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distance: float) -> State:
+    """Moves inside the bounds, and estimates the multipliers of the limits that are within `distance`."""
+    low, high, equalities = structure.low, structure.high, structure.equalities
+    push = TUNE["push"] * distance
+    margin = push * structure.metric(x)
+    x = x.clamp(low + margin, high - margin)
+    found, jacobian, _ = expand(x, rows, None)
+    jacobian, metric = jacobian.nan_to_num(0, 0, 0), structure.metric(x)
+    newton = Newton(structure, jacobian[1:], metric)
+    norms, gradient = newton.row_norms(), jacobian[0]
+    pull = (gradient * metric).square().sum(0).sqrt()
+    pull = torch.where(pull > 0, pull, structure.spread)
+    residuals = found.residuals[: len(norms) - 2 * len(x)]
+    gaps = torch.cat([residuals.abs(), x - low, high - x]).maximum(push * norms)
+    gaps[:equalities] = push * norms[:equalities]
+    weights = (TUNE["reach"] * distance / gaps).square()
+    newton.factorize(metric.square().reciprocal().expand_as(x), weights, pull * 0 + 1e-6, pull > 0)
+    estimate = -weights * newton.times(newton.solve(gradient))
+    slacks, barrier = gaps[equalities:], TUNE["mu"] * distance * pull
+    dual = torch.cat([estimate[:equalities], estimate[equalities:].maximum(barrier / slacks)])
+    primal, zero = torch.cat([x, slacks]), torch.zeros_like(pull)
+    scalars = Scalars(zero + 1, barrier, zero + math.inf, zero, zero, zero, zero, zero + math.inf, found.rank)
+    penalties = torch.zeros_like(found.residuals)
+    return State(
+        primal, dual, torch.zeros_like(primal), torch.zeros_like(dual), penalties, torch.stack(scalars)
+    )
+
+
+def _tick(
+    structure: Structure, expand: Expand, state: State, rows: Tensor
+) -> tuple[State, Evaluation, Tensor]:
+    """Tries the current step, and where it is accepted finds the next. Also says which have converged."""
+    size, equalities, old = len(structure.low), structure.equalities, Scalars(*state.scalars)
+    limited = len(state.dual) - 2 * size
+    primal = torch.addcmul(state.primal, old.length, state.primal_step)
+    dual = torch.addcmul(state.dual, old.length, state.dual_step)
+    x, slacks = primal[:size].clamp_(structure.low, structure.high), primal[size:]
+    weights = torch.cat([torch.ones_like(x[:1]), dual[: structure.nonlinear]])
+    expansion = expand(x, rows, weights)
+    found = expansion.found
+
+    # A slack takes the room that its limit really has, unless that would close it up.
+    room, own = -found.residuals[equalities:limited], slacks[: limited - equalities]
+    own.copy_(torch.where(room + room > own, room, own))
+    misfit = found.residuals.clone()
+    misfit[equalities:limited] += own
+    logs, absolute = slacks.log().sum(0), misfit.abs()
+    merit = torch.addcmul(found.objective, old.barrier, logs, value=-1) + (state.penalties * absolute).sum(0)
+    expected = torch.addcmul(old.merit, old.length, old.slope, value=1e-4)
+    accepted = (merit <= expected + old.allowance) & (found.rank < math.inf)
+
+    step = _direction(structure, expansion, x, slacks, dual, misfit, old.shift, accepted)
+    # Powell's weights stay above the multipliers, which makes the step a descent direction.
+    penalties = torch.lerp(step.multipliers, state.penalties, 0.5).maximum(step.multipliers)
+    penalty = (penalties * absolute).sum(0)
+    feasible = found.violation <= structure.tolerance
+    # Let the merit rise by part of its last fall, lest curved limits cut good steps short (Maratos).
+    credit = (old.merit - merit).nan_to_num(0, 0, 0).clamp(min=0)
+    new = Scalars(
+        length=torch.ones_like(merit),
+        barrier=step.barrier,
+        merit=torch.addcmul(found.objective, step.barrier, logs, value=-1) + penalty,
+        slope=((step.slope - penalty) * step.length).clamp(max=0),
+        allowance=torch.add(0.1 * step.accuracy, credit, alpha=TUNE["credit"]),
+        shift=step.shift,
+        idle=(old.idle + 1) * (~feasible & (step.progress * old.length < TUNE["short"])),
+        error=step.error,
+        rank=found.rank,
+    )
+    inside = (found.violation <= 1e-3 * structure.tolerance) | (feasible & (old.error <= 1))
+    converged = accepted & inside & (step.error <= 1)
+    fresh = State(primal, dual, step.primal, step.dual, penalties, torch.stack(new))
+    if len(rejected := (~accepted).nonzero()[:, 0]):
+        # Shorten to the minimum of a parabola through the two merits.
+        fall = -old.length * old.slope
+        old.length.mul_((0.5 * fall / (merit - old.merit + fall)).nan_to_num(0.25).clamp(0.1, 0.5))
+        old.length.masked_fill_(old.merit == math.inf, 0)
+        for field, before in zip(fresh, state):
+            field.scatter_(1, rejected.expand(len(field), -1), take(before, rejected))
+    return fresh, found, converged
+
+
+class Direction(NamedTuple):
+    primal: Tensor  # already shortened to stay inside
+    dual: Tensor
+    length: Tensor  # by which `primal` was shortened
+    progress: Tensor  # the share of the infeasibility that it should remove
+    multipliers: Tensor  # the magnitudes that the step aims at, for every limit
+    slope: Tensor  # of the barrier objective along the whole step
+    barrier: Tensor
+    shift: Tensor
+    accuracy: Tensor
+    error: Tensor
+
+
+def _direction(
+    structure: Structure,
+    expansion: Expansion,
+    x: Tensor,
+    slacks: Tensor,
+    dual: Tensor,
+    misfit: Tensor,
+    last_shift: Tensor,
+    wanted: Tensor,
+) -> Direction:
+    assert expansion.hessian is not None
+    size, equalities, count = len(x), structure.equalities, len(slacks)
+    limited, metric = len(dual) - 2 * size, structure.metric(x)
+    # A NaN derivative at a finite value, as of √x at 0, says nothing; the point cannot be certified.
+    sound = expansion.jacobian.sum((0, 1)) * 0
+    jacobian, hessian = expansion.jacobian.nan_to_num(0, 0, 0), expansion.hessian.nan_to_num(0, 0, 0)
+    gradient, y = jacobian[0], dual[equalities:]
+    newton = Newton(structure, jacobian[1:], metric)
+    bend = hessian.diagonal().T if hessian.ndim == 3 else hessian
+    stiffness = (
+        torch.addcmul(gradient.abs(), bend.abs(), metric).mul_(metric).amax(0) + 1e-12 * structure.spread
+    )
+    weights = y / slacks
+    if equalities:
+        # A stiff spring stands for each equality, which keeps redundant ones harmless.
+        springs = 1e8 * (stiffness + (y * slacks).amax(0)) / newton.row_norms()[:equalities].square()
+        weights = torch.cat([springs, weights])
+    first_shift = torch.where(last_shift > 0, last_shift / 4, 1e-2 * stiffness)
+    shift = newton.factorize(hessian, weights, first_shift, wanted)
+
+    residual = torch.nn.functional.pad(misfit[:limited], (0, 0, 0, 2 * size))
+    force, correction = -gradient, None
+    if structure.elimination:
+        correction = -(structure.elimination[1] @ misfit[limited:])
+        residual, force = residual + newton.times(correction), force - curve(hessian, correction)
+    pressure = weights * residual
+    pressure[:equalities] += dual[:equalities]
+    # Where the curvature is negative, a nudge leads off a saddle point.
+    nudge = torch.linspace(1e-3, 2e-3, size, dtype=x.dtype, device=x.device)[:, None] / metric
+    force = torch.addcmul(force, shift, nudge)
+
+    def solve(pressure: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The step in x, the change in each row's misfit, and the new multipliers."""
+        dx = newton.solve(force - newton.transposed(pressure))
+        change = newton.times(dx)
+        return (
+            dx if correction is None else dx + correction,
+            residual + change,
+            torch.addcmul(pressure, weights, change),
+        )
+
+    # Predictor: aim straight at the optimum, and see how far that gets.
+    dx, left, aim = solve(pressure)
+    closing, fading = left[equalities:] / slacks, 1 - aim[equalities:] / y
+    ahead = torch.addcmul(slacks, left[equalities:], closing.amax(0).clamp(min=1).reciprocal(), value=-1)
+    dual_ahead = torch.addcmul(y, y * fading, fading.amax(0).clamp(min=1).reciprocal(), value=-1)
+    gap = (slacks * y).sum(0)
+    unmet = (dual[:limited] * misfit[:limited]).abs().sum(0)
+    gain = (gradient * dx).sum(0)
+    wanted_accuracy = accuracy(expansion.found.objective, structure.spread)
+    error = (gap + unmet + gain.abs()) / wanted_accuracy
+    unresolved = (dx.abs() / torch.add(1e-14 * metric, x.abs(), alpha=1e-11)).amax(0)
+    # A slack that wants to open means a wrong guess at the active set, however small the step.
+    error = (
+        (error.minimum(unresolved) + sound)
+        .nan_to_num(math.inf)
+        .masked_fill_(closing.amin(0) < -0.5, math.inf)
+    )
+    # The barrier may not fall far below the error that curvature leaves, or iterates jam at the limits.
+    curvature_error = ((gain + gap).abs() + unmet).mul_(TUNE["nl"]).minimum(gap)
+    barrier = (((ahead * dual_ahead).sum(0) / gap).clamp(max=1) ** TUNE["sig"] * gap).maximum(curvature_error)
+    barrier = barrier.maximum(0.02 * wanted_accuracy) / count
+
+    # Corrector. A last step goes all the way to the bounds, but stays just inside the limits.
+    target = torch.addcmul(barrier, slacks - ahead, y - dual_ahead, value=-1).maximum(0.1 * barrier)
+    target[limited - equalities :] *= error > 1
+    pressure[equalities:] += target / slacks
+    dx, left, aim = solve(pressure)
+    closing = left[equalities:] / slacks
+    boundary = (1 - error * ACCURACY).clamp(TUNE["tau"], 1 - 1e-6)
+    length = (boundary / closing.amax(0).clamp(min=1e-9)).clamp(max=1)
+    dual_length = (boundary / (1 - aim[equalities:] / y).amax(0).clamp(min=1e-9)).clamp(max=1)
+    dual_step = (aim - dual) * dual_length
+    multipliers, progress = aim[:limited], length
+    if equalities:
+        dual_step[:equalities] = (aim - dual)[:equalities] * length
+        scale = expansion.found.scale[:equalities]
+        before, after = ((part[:equalities] / scale).abs().amax(0) for part in (misfit, left))
+        progress = length * (1 - after / (before + structure.tolerance))
+    if structure.elimination:
+        unbalanced = gradient + curve(hessian, dx) + newton.transposed(aim)
+        multipliers = torch.cat([multipliers, structure.elimination[1].T @ unbalanced])
+    slope = torch.addcmul((gradient * dx).sum(0), barrier, closing.sum(0))
+    primal_step = torch.cat([dx, -left[equalities:]]).mul_(length)
+    return Direction(
+        primal_step,
+        dual_step,
+        length,
+        progress,
+        TUNE["w"] * multipliers.abs(),
+        slope,
+        barrier,
+        shift,
+        wanted_accuracy,
+        error,
+    )

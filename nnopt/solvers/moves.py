@@ -1,0 +1,124 @@
+"""Random neighbors of designs, for every kind of variable.
+
+The textbook moves change one coordinate by a uniform step, flip one bit, or swap two positions of a
+permutation. The rich ones add steps of every scale, joint steps, exchanges of a 0 with a 1, and the
+reversal (2-opt) or shift (or-opt) of a segment.
+"""
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.space import Space
+from nnopt.solvers.streams import Streams
+
+
+class Moves:
+    def __init__(self, space: Space, rich: bool, step: float, continuous: bool = True) -> None:
+        """`step` is the longest step, as a share of the range. Without `continuous`, real variables stay."""
+        self.space, self.rich, self.step = space, rich, step
+        ordered = {row for rows in space.orders for row in range(rows.start, rows.stop)}
+        whole = [row for row in space.stepped.tolist() if row not in ordered]
+        bits = [row for row in whole if space.width[row] == 1]
+        groups = [
+            (self._real, space.free.tolist() if continuous else []),
+            (self._whole, sorted(set(whole) - set(bits))),
+            (self._bits, bits),
+            *(
+                (self._order, list(range(rows.start, rows.stop)))
+                for rows in space.orders
+                if rows.stop > rows.start + 1
+            ),
+        ]
+        self.groups = [(move, torch.tensor(rows, device=space.device)) for move, rows in groups if rows]
+        self.size = sum(len(rows) for _, rows in self.groups)
+
+    def __call__(self, x: Tensor, count: int, random: Streams) -> Tensor:
+        """`count` neighbors (D, count, C, N) of each design in x (D, C, N)."""
+        shape = (count, x.shape[1])
+        if len(self.groups) == 1 and self.size == len(x):
+            return self.groups[0][0](x, self.groups[0][1], shape, random)
+        neighbors = x[:, None].repeat(1, count, 1, 1)
+        # Each group moves in proportion to its size; in a rich move, sometimes together with another.
+        lot, first = random.uniform(*shape) * self.size, 0
+        for move, rows in self.groups:
+            chosen = (lot >= first) & (lot < first + len(rows))
+            if self.rich:
+                chosen |= random.uniform(*shape) < 0.25
+            neighbors[rows] = torch.where(chosen, move(x[rows], rows, shape, random), neighbors[rows])
+            first += len(rows)
+        return neighbors
+
+    def _real(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
+        space, size = self.space, len(rows)
+        steps = (2 * random.uniform(size, *shape) - 1) * self.step
+        alone = torch.zeros_like(steps).scatter_(0, random.below(size, 1, *shape), 1.0)
+        if self.rich:
+            together, scale = random.uniform(2, *shape)
+            steps *= alone.add_(together.round()).clamp_(max=1) * (-12 * scale.square()).exp()
+        else:
+            steps *= alone
+        low, high = space.low[rows, None, None], space.high[rows, None, None]
+        if space.any_wide:
+            scaled = x[:, None] * (steps * (high / low).log()).exp()
+            return scaled.where(space.wide[rows, None, None], x[:, None] + steps * (high - low)).clamp_(
+                low, high
+            )
+        return torch.addcmul(x[:, None], steps, high - low).clamp_(low, high)
+
+    def _whole(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
+        low, high = self.space.low[rows, 0], self.space.high[rows, 0]
+        neighbors = x[:, None].repeat(1, shape[0], 1, 1)
+        for turn in range(1 + self.rich):
+            row, (side, length, skip) = random.below(len(rows), 1, *shape), random.uniform(3, *shape)
+            reach = self.step * (high - low)[row]
+            step = (reach.clamp(min=1) ** length.square() if self.rich else reach * length + 1).floor()
+            step = step * (2 * side.round() - 1) * (skip.round() if turn else 1)
+            now = neighbors.gather(0, row)
+            blocked = (now + step < low[row]) | (now + step > high[row])
+            neighbors.scatter_(
+                0, row, torch.where(blocked, now - step, now + step).clamp(low[row], high[row])
+            )
+        return neighbors
+
+    def _bits(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
+        size, low = len(rows), self.space.low[rows, 0]
+        flipped = random.below(size, 1, *shape)
+        if self.rich:
+            # The second bit comes from among those with the other value, however few they are.
+            value, order = (x - low[:, None, None]).sort(dim=0, stable=True)
+            zeros, (share, exchange) = size - value.sum(0), random.uniform(2, *shape)
+            other = torch.where(flipped[0] < zeros, zeros + share * (size - zeros), share * zeros)
+            other = torch.where(exchange < 0.6, other.long().clamp(max=size - 1), flipped[0])
+            flipped = order[:, None].expand(-1, shape[0], -1, -1).gather(0, torch.stack([flipped[0], other]))
+        neighbors = x[:, None].repeat(1, shape[0], 1, 1)
+        return neighbors.scatter_(0, flipped, 2 * low[flipped] + 1 - neighbors.gather(0, flipped))
+
+    def _order(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
+        """Builds, with the position axis last, where each position takes its element from."""
+        size = len(rows)
+        one = random.below(size, *shape)[..., None]
+        two = (one + 1 + random.below(size - 1, *shape)[..., None]) % size
+        first, last = one.minimum(two), one.maximum(two)
+        # The source advances by one from each position to the next, but for a few jumps and a backward run.
+        kind = random.uniform(*shape)[..., None] if self.rich else torch.zeros_like(first)
+        swap, reverse, span = kind < 0.1, kind > 0.45, last - first
+        offset = torch.where(kind < 0.25, 1, 1 + (kind * 1000).long() % 3).minimum(span)
+        offset = torch.where(one < two, offset, span + 1 - offset)
+        head = torch.where(swap | reverse, span, offset)
+        tail = torch.where(swap | reverse, span, span + 1 - offset)
+        middle = torch.where(swap, first + 1, first + span + 1 - offset)
+        places = torch.cat([first, middle, last, last + 1], -1)
+        jumps = torch.cat([head, torch.where(swap, -span, (-span - 1) * ~reverse), -span * swap, tail], -1)
+        advance = torch.zeros(*first.shape[:-1], size + 1, dtype=torch.int64, device=x.device)
+        advance.scatter_add_(
+            -1, torch.cat([first + 1, last + 1], -1), torch.cat([-2 * reverse, 2 * reverse], -1)
+        )
+        advance[..., 1] += 1
+        source = advance.cumsum_(-1).scatter_add_(-1, places, jumps).cumsum_(-1)[..., :size]
+        return (
+            x.permute(1, 2, 0)
+            .contiguous()
+            .expand(shape[0], -1, -1, -1)
+            .gather(-1, source)
+            .permute(3, 0, 1, 2)
+        )

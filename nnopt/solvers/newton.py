@@ -1,0 +1,156 @@
+"""The linear algebra of an interior-point step, on a batch.
+
+Constraint rows are ordered: equalities, inequalities, linear inequalities, lower bounds, upper bounds.
+Linear equalities are not among them: they are eliminated once for the whole batch.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Structure:
+    """What all the programs in a batch have in common."""
+
+    low: Tensor  # (F, 1)
+    high: Tensor
+    equalities: int
+    nonlinear: int  # rows with a Jacobian of their own, the equalities included
+    spread: float  # how much the objective varies over the box
+    tolerance: float
+    slopes: Tensor | None = None  # linear inequalities, then linear equalities, (L, F)
+    linear_equalities: int = 0
+    wide: Tensor | None = None  # (F, 1), variables whose steps are measured against their own size
+
+    @cached_property
+    def width(self) -> Tensor:
+        return self.high - self.low
+
+    def metric(self, x: Tensor) -> Tensor:
+        """The size of a long step in each variable."""
+        return (
+            self.width
+            if self.wide is None
+            else torch.where(self.wide, 10 * x, self.width).minimum(self.width)
+        )
+
+    @cached_property
+    def linear(self) -> Tensor | None:
+        if self.slopes is None or len(self.slopes) == self.linear_equalities:
+            return None
+        return self.slopes[: len(self.slopes) - self.linear_equalities]
+
+    @cached_property
+    def elimination(self) -> tuple[Tensor, Tensor] | None:
+        """A basis (F, R) of steps that keep the linear equalities, and their pseudoinverse."""
+        if self.slopes is None or not self.linear_equalities:
+            return None
+        scaled = self.slopes[-self.linear_equalities :] * self.width.T
+        norms = scaled.norm(dim=1, keepdim=True).clamp(min=1e-300)
+        left, singular, right = torch.linalg.svd(scaled / norms)
+        rank = int((singular > 1e-10 * singular[0]).sum())
+        inverse = right[:rank].T / singular[:rank] @ left[:, :rank].T / norms.T
+        return self.width * right[rank:].T, self.width * inverse
+
+    @cached_property
+    def constant_rows(self) -> Tensor | None:
+        """The linear inequalities, and after elimination the variables too, in the reduced coordinates."""
+        if self.elimination is None:
+            return self.linear
+        basis = self.elimination[0]
+        return basis if self.linear is None else torch.cat([self.linear @ basis, basis])
+
+
+class Newton:
+    """Solves (H + shift + Jᵀ W J) dx = rhs, for the Jacobian J of all the constraint rows."""
+
+    factor: Tensor
+
+    def __init__(self, structure: Structure, jacobian: Tensor, metric: Tensor) -> None:
+        self.structure, self.jacobian, self.metric = structure, jacobian, metric
+        linear = structure.linear
+        self.sizes = [len(jacobian), 0 if linear is None else len(linear), len(metric), len(metric)]
+
+    def times(self, dx: Tensor) -> Tensor:
+        linear = self.structure.linear
+        return torch.cat([(self.jacobian * dx).sum(1), *([] if linear is None else [linear @ dx]), -dx, dx])
+
+    def transposed(self, y: Tensor) -> Tensor:
+        own, of_linear, lower, upper = y.split_with_sizes(self.sizes)
+        total = (self.jacobian * own[:, None]).sum(0).add_(upper).sub_(lower)
+        return total if self.structure.linear is None else total.addmm_(self.structure.linear.T, of_linear)
+
+    def row_norms(self) -> Tensor:
+        """How much each row changes over a long step."""
+        metric, linear = self.metric.expand(self.jacobian.shape[1:]), self.structure.linear
+        squares = [(self.jacobian * metric).square().sum(1)]
+        squares += [] if linear is None else [linear.square() @ metric.square()]
+        return torch.cat([torch.cat(squares).sqrt().clamp(min=1e-100), metric, metric])
+
+    def factorize(self, hessian: Tensor, weights: Tensor, first_shift: Tensor, wanted: Tensor) -> Tensor:
+        """Where a `wanted` matrix is indefinite, shifts it by `first_shift` or more. Returns the shifts."""
+        matrix = self._assemble(hessian, weights)
+        self.factor, info = torch.linalg.cholesky_ex(matrix)
+        shift = torch.zeros_like(first_shift)
+        failed = (info * wanted).nonzero()[:, 0]
+        if len(failed):
+            damping = self.metric.square().reciprocal().expand(-1, len(shift)).T
+            tried = first_shift[failed]
+            for attempt in range(12):
+                shifted = matrix[failed]
+                diagonal = shifted.diagonal(0, 1, 2).mul_(1 + 1e-14)
+                diagonal += tried[:, None] * (1 if self.structure.elimination else damping[failed])
+                self.factor[failed], info = torch.linalg.cholesky_ex(shifted)
+                shift[failed] = tried
+                again = info.nonzero()[:, 0]
+                if not len(again):
+                    break
+                failed, tried = failed[again], tried[again] * 6 * 2**attempt
+        return shift
+
+    def _assemble(self, hessian: Tensor, weights: Tensor) -> Tensor:
+        """(n, R, R), from a Hessian that is (F, F, n) or only its diagonal (F, n)."""
+        structure, jacobian = self.structure, self.jacobian
+        own, constant, lower, upper = weights.split_with_sizes(self.sizes)
+        diagonal = lower + upper if hessian.ndim == 3 else lower + upper + hessian
+        matrix = None
+        if hessian.ndim == 3 or len(jacobian):
+            matrix = gram(jacobian, own)
+            if hessian.ndim == 3:
+                matrix += hessian.permute(2, 0, 1)
+        if structure.elimination:
+            basis, constant = structure.elimination[0], torch.cat([constant, diagonal])
+            matrix = None if matrix is None else (matrix @ basis).mT @ basis
+        if (rows := structure.constant_rows) is not None:
+            product = (rows.T.contiguous() * constant.T.contiguous()[:, None]) @ rows
+            matrix = product if matrix is None else product.add_(matrix)
+        if matrix is None:
+            return torch.diag_embed(diagonal.T)
+        if not structure.elimination:
+            matrix.diagonal(0, 1, 2).add_(diagonal.T)
+        return matrix
+
+    def solve(self, rhs: Tensor) -> Tensor:
+        if elimination := self.structure.elimination:
+            return elimination[0] @ solve_factored(self.factor, elimination[0].T @ rhs)
+        return solve_factored(self.factor, rhs)
+
+
+def gram(rows: Tensor, weights: Tensor) -> Tensor:
+    """Σ w · row rowᵀ, (n, F, F), for rows (M, F, n)."""
+    weighted = rows * weights[:, None]
+    if rows.shape[0] * rows.shape[1] ** 2 <= 256:  # a batched matrix product is slow on tiny matrices
+        return (weighted[:, :, None] * rows[:, None]).sum(0).permute(2, 0, 1)
+    return weighted.permute(2, 1, 0).contiguous() @ rows.permute(2, 0, 1).contiguous()
+
+
+def solve_factored(factor: Tensor, rhs: Tensor) -> Tensor:
+    return torch.cholesky_solve(rhs.T[..., None], factor)[..., 0].T.contiguous()
+
+
+def curve(hessian: Tensor, dx: Tensor) -> Tensor:
+    """H dx."""
+    return (hessian * dx).sum(1) if hessian.ndim == 3 else hessian * dx

@@ -1,0 +1,228 @@
+"""What `solve` and `predict` share: reading the call, chunking the batch, and assembling the `Result`."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnopt.problem.checks import check_count, check_positive
+from nnopt.problem.definition import Problem
+from nnopt.problem.evaluator import PIECE, Evaluator
+from nnopt.problem.gate import NOISE_MARGIN, Gate
+from nnopt.problem.limits import FEASIBLE_BELOW
+from nnopt.problem.table import by_name
+from nnopt.solvers.loop import Callback, Loop
+from nnopt.solvers.result import STATUSES, Interrupted, Result, Status
+
+HISTORY_POINTS = 256
+HISTORY_TOTAL = 2**20
+# A random simulator's answer is measured on at least this many fresh seeds, if the budget allows.
+FRESH_REPLICATIONS = 8
+
+
+class Batch(NamedTuple):
+    parameters: Tensor  # (P, N)
+    start: Tensor | None  # (D, N)
+    seeds: Tensor  # (N,)
+    batched: bool
+
+
+def read_batch(problem: Problem, device: torch.device, parameters: Any, start: Any, seed: Any) -> Batch:
+    space, parameter_space = problem.spaces(device)
+    parts = {"parameters": parameter_space.read(by_name(parameters, problem.parameters), "parameter")}
+    if start is not None:
+        parts["start"] = space.read(by_name(start, problem.variables), "start", fill=True)
+        space.check_inside(parts["start"][0], "start")
+    seeds = np.asarray(seed.cpu() if isinstance(seed, Tensor) else seed)
+    if seeds.ndim > 1 or (seeds.size and (seeds.dtype.kind not in "iu" or seeds.min() < 0)):
+        raise ValueError(f"seed must be a whole number from 0, or a sequence of them, got {seed!r:.80}")
+    parts["seed"] = torch.from_numpy(seeds.astype(np.int64).reshape(1, -1)).to(device), seeds.ndim == 1
+    lengths = {name: matrix.shape[1] for name, (matrix, batched) in parts.items() if batched}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"batches must have the same length, got {lengths}")
+    size = next(iter(lengths.values()), 1)
+    whole = {name: m if m.shape[1] == size else m.expand(-1, size) for name, (m, _) in parts.items()}
+    return Batch(whole["parameters"], whole.get("start"), whole["seed"][0], bool(lengths))
+
+
+@dataclass
+class Allowance:
+    """The limits of one call, on a clock that starts when this is made."""
+
+    budget: float
+    deadline: float
+    began: float
+
+    @staticmethod
+    def read(budget: int | None, seconds: float | None) -> "Allowance":
+        if budget is not None:
+            check_count(budget, "budget")
+        if seconds is not None:
+            check_positive(seconds, "seconds")
+        now = time.perf_counter()
+        return Allowance(budget or math.inf, now + (seconds or math.inf), now)
+
+
+@contextmanager
+def evaluating(problem: Problem, device: torch.device) -> Iterator[Evaluator]:
+    """Gradients are switched on where they are needed, whatever mode the caller is in."""
+    with torch.inference_mode(False), torch.no_grad(), closing(Evaluator(problem, device)) as evaluator:
+        yield evaluator
+
+
+def chunk_size(evaluator: Evaluator, designs: int, order: int) -> int:
+    """How many instances fit in memory with `designs` each, and derivatives up to `order`."""
+    size, limits = evaluator.space.size, evaluator.traits.limits
+    free = len(evaluator.space.free) if order else 0
+    each = 8 * (size + limits.size + limits.count) + 4 * free * (free + limits.count)
+    return max(1, PIECE[evaluator.device.type] // 4 // (each * designs))
+
+
+class Answer(NamedTuple):
+    """One chunk's part of the result, instance axis last."""
+
+    best: Tensor
+    status: Tensor
+    evaluations: Tensor
+    derivatives: Tensor
+    history: Tensor
+    errors: Tensor
+
+
+def run_chunks(
+    evaluator: Evaluator,
+    batch: Batch,
+    allowance: Allowance,
+    callback: Callback | None,
+    chunk: Callable[[], int],
+    begin: Callable[[Gate, slice], Callable[[Loop], None]],
+    history: int = HISTORY_POINTS,
+) -> tuple[list[Answer], bool]:
+    """Works through the batch. Also says whether Ctrl-C came.
+
+    `begin` gives each instance of a chunk its first design, and returns the rest of the work.
+    """
+    total, done, step = len(batch.seeds), 0, 0
+    fresh = _fresh_replications(evaluator, allowance.budget)
+    answers, stopped, interrupted = [], False, False
+    while done < total:
+        part = slice(done, min(total, done + chunk()))
+        now = time.perf_counter()
+        deadline = now + (allowance.deadline - now) * (part.stop - done) / (total - done)
+        whole = part.stop - done == total
+        parameters, seeds = (
+            (batch.parameters, batch.seeds) if whole else (batch.parameters[:, part], batch.seeds[part])
+        )
+        gate = Gate(evaluator, parameters, seeds, allowance.budget - fresh, deadline)
+        loop = Loop(gate, callback, min(history, HISTORY_TOTAL // total), step)
+        loop.ended = Status.STOPPED if stopped else None
+        try:
+            begin(gate, part)(loop)
+        except KeyboardInterrupt:
+            if gate.best is None:
+                raise
+            loop.ended, interrupted = Status.STOPPED, True
+        answers.append(_answer(loop, fresh))
+        done, step, stopped = part.stop, loop.step, loop.ended is Status.STOPPED
+    return answers, interrupted
+
+
+def _fresh_replications(evaluator: Evaluator, budget: float) -> int:
+    if not (evaluator.simulation and evaluator.simulation.random):
+        return 0
+    replications = evaluator.replications
+    if budget < 3 * replications:
+        raise ValueError(f"budget must cover three designs at {replications} replications each, got {budget}")
+    return int(max(replications, min(FRESH_REPLICATIONS, budget // 3)))
+
+
+def _answer(loop: Loop, fresh: int) -> Answer:
+    gate = loop.gate
+    assert gate.best is not None
+    rank = gate.best[0]
+    status = torch.full_like(gate.seeds, Status.FINISHED if loop.ended is None else loop.ended)
+    if loop.ended is None:
+        if gate.certified is not None:
+            status.masked_fill_(gate.settled(), Status.CONVERGED)
+        if gate.refused is not None:
+            status.masked_fill_(gate.refused, Status.BUDGET)
+    errors = rank[:0]
+    if fresh:
+        values, margins = gate.simulate(gate.best_x, gate.everyone(), fresh, "verify")
+        errors = torch.full_like(values, math.nan) if margins is None else margins / NOISE_MARGIN
+        found = gate.limits.judge(values)
+        gate.best = torch.cat([found.rank[None], found.violation[None], gate.best_x, values])
+    status.masked_fill_(gate.best[0] == math.inf, Status.UNDEFINED)
+    return Answer(gate.best, status, gate.evaluations, gate.derivatives, loop.history(), errors)
+
+
+def assemble(
+    evaluator: Evaluator,
+    batch: Batch,
+    finished: tuple[list[Answer], bool],
+    extrapolated: Tensor,
+    solver: str,
+    allowance: Allowance,
+) -> Result:
+    """The `Result`; after Ctrl-C it is raised inside `Interrupted`."""
+    answers, interrupted = finished
+    space, simulation = evaluator.space, evaluator.simulation
+    limits = evaluator.traits.limits if hasattr(evaluator, "traits") else None
+    answer = answers[0] if len(answers) == 1 else _join(evaluator, answers)
+    codes, values = answer.best[2 : 2 + space.size], answer.best[2 + space.size :]
+    violation = answer.best[1]
+    if limits and evaluator.problem.absolute:
+        violation = limits.reported_violation(limits.judge(values))
+    status = STATUSES[answer.status.cpu().numpy()]
+
+    def shaped(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {name: shaped(item) for name, item in value.items()}
+        return value if batch.batched else value[0]
+
+    result = Result(
+        x=shaped(space.decode(codes)),
+        outputs=shaped(limits.unstack(values) if limits else {}),
+        objective=shaped(values[limits.objective_row] if limits else violation),
+        violation=shaped(violation),
+        feasible=shaped(answer.best[0] < FEASIBLE_BELOW),
+        status=shaped(status),
+        evaluations=shaped(answer.evaluations),
+        derivatives=shaped(answer.derivatives),
+        extrapolated=shaped(extrapolated),
+        standard_errors=shaped(limits.unstack(answer.errors)) if limits and len(answer.errors) else {},
+        history=shaped(answer.history),
+        solver=solver,
+        seconds=time.perf_counter() - allowance.began,
+        failures=simulation.failures if simulation else 0,
+        first_failure=simulation.first_failure if simulation else None,
+        problem=evaluator.problem,
+        _limits=limits,
+        _codes=codes,
+        _parameters=batch.parameters,
+    )
+    if interrupted:
+        raise Interrupted(result)
+    return result
+
+
+def _join(evaluator: Evaluator, answers: list[Answer]) -> Answer:
+    if not answers:
+        values = evaluator.traits.limits.size if hasattr(evaluator, "traits") else 0
+        best = evaluator.space.low.new_empty(2 + evaluator.space.size + values, 0)
+        return Answer(best, best[0].long(), best[0].long(), best[0].long(), best.new_empty(0, 1, 2), best[0])
+    # A chunk with a shorter history repeats its last point.
+    points = torch.arange(max(answer.history.shape[1] for answer in answers), device=evaluator.device)
+    history = torch.cat([a.history[:, points.clamp(max=a.history.shape[1] - 1)] for a in answers])
+    joined = {
+        name: torch.cat([getattr(a, name) for a in answers], -1)
+        for name in Answer._fields
+        if name != "history"
+    }
+    return Answer(history=history, **joined)

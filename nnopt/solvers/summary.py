@@ -1,0 +1,2 @@
+def summarize(result):
+    return str(result.to_dict() | {"history": None})
