@@ -19,8 +19,9 @@ EQUALITY_TOLERANCE = 1e-4
 TORCH_AS_NUMPY = SimpleNamespace(
     **{
         name: getattr(torch, name)
-        for name in "absolute column_stack cos exp inf log logical_and minimum prod sin sqrt sum".split()
+        for name in "absolute column_stack cos exp inf log logical_and minimum prod sin sum".split()
     },
+    sqrt=lambda value: value**0.5,
     array=lambda values: torch.tensor(values, dtype=torch.float64),
     zeros=lambda size: torch.zeros(size, dtype=torch.float64),
     full=lambda size, value: torch.full((size,), value, dtype=torch.float64),

@@ -82,7 +82,8 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
         structure, expand, x[free], distance, cull if several else None, worth_restoring
     )
     if len(at := outcome.converged.nonzero()[:, 0]):
-        gate.evaluate(whole(take(outcome.x, at), at), owner[at])
+        rank = gate.evaluate(whole(take(outcome.x, at), at), owner[at]).rank.minimum(outcome.rank[at])
+        outcome.rank[at], outcome.converged[at] = rank, rank < FEASIBLE_BELOW
     return outcome
 
 

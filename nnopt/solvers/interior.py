@@ -28,8 +28,7 @@ Cull = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 ACCURACY = 1e-8  # of the objective, before a last step that gains about two more digits
 TICKS = 300
-COLD, WARM = 3e-2, 1e-3  # how far a start is taken to be from the optimum, as a share of the box
-TUNE = dict(mu=0.3, push=0.3, nl=0.03, reach=1.0, credit=0.5, sig=3, w=1.2, tau=0.99, short=0.1)
+COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, as a share of the box
 
 
 class Outcome(NamedTuple):
@@ -47,17 +46,18 @@ class State(NamedTuple):
     dual: Tensor
     primal_step: Tensor
     dual_step: Tensor
-    penalties: Tensor  # the merit function's weights
+    barriers: Tensor  # the merit function's weights on the slacks' logarithms
+    penalties: Tensor  # and on the limits' misfits
     scalars: Tensor  # see Scalars
 
 
 class Scalars(NamedTuple):
     length: Tensor  # the share of the step now on trial
-    barrier: Tensor
     merit: Tensor
     slope: Tensor
     allowance: Tensor  # by which the merit may rise
     shift: Tensor
+    damping: Tensor  # the least shift for the next step, if this one has to be shortened
     idle: Tensor  # iterations in a row with next to no progress towards feasibility
     error: Tensor  # the estimated distance to the optimum, in multiples of what is asked for
     rank: Tensor
@@ -92,7 +92,7 @@ def minimize(
             outcome.x[:, where] = torch.where(settled, _land(structure, last), last.primal[:size])
             outcome.multipliers[:, where], outcome.rank[where] = last.dual[:limited], final.rank
             # Rounding in the model can stop the line search just short of full accuracy.
-            settled |= (final.error < 100) & (final.rank < FEASIBLE_BELOW)
+            settled |= (final.error < 10) & (final.rank < FEASIBLE_BELOW)
             outcome.converged[where], outcome.blocked[where] = (
                 settled,
                 ~settled & ~(final.rank < FEASIBLE_BELOW),
@@ -102,7 +102,7 @@ def minimize(
                 keep &= cull(rows, scalars.rank, where[settled], final.rank[settled])
             at = keep.nonzero()[:, 0]
             state, rows = columns(state, at), rows[at]
-        yield Step(found, {"barrier": scalars.barrier})
+        yield Step(found, {"unfinished": len(rows)})
         if not len(rows):
             break
     return outcome
@@ -120,9 +120,13 @@ def _land(structure: Structure, state: State) -> Tensor:
 def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distance: float) -> State:
     """Moves inside the bounds, and estimates the multipliers of the limits that are within `distance`."""
     low, high, equalities = structure.low, structure.high, structure.equalities
-    push = TUNE["push"] * distance
+    push = 0.15 * distance
     margin = push * structure.metric(x)
-    x = x.clamp(low + margin, high - margin)
+    # A slight skew keeps a symmetric start from sitting on a saddle point.
+    skew = torch.linspace(1e-5, 2e-5, len(x), dtype=x.dtype, device=x.device)[:, None]
+    x = torch.addcmul(x, skew, x.abs().where(x != 0, margin).minimum(structure.width)).clamp(
+        low + margin, high - margin
+    )
     found, jacobian, _ = expand(x, rows, None)
     jacobian, metric = jacobian.nan_to_num(0, 0, 0), structure.metric(x)
     newton = Newton(structure, jacobian[1:], metric)
@@ -130,18 +134,25 @@ def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distan
     pull = (gradient * metric).square().sum(0).sqrt()
     pull = torch.where(pull > 0, pull, structure.spread)
     residuals = found.residuals[: len(norms) - 2 * len(x)]
+    norms[: len(residuals)].clamp_(min=1e-3 * found.scale[: len(residuals)])
     gaps = torch.cat([residuals.abs(), x - low, high - x]).maximum(push * norms)
     gaps[:equalities] = push * norms[:equalities]
-    weights = (TUNE["reach"] * distance / gaps).square()
-    newton.factorize(metric.square().reciprocal().expand_as(x), weights, pull * 0 + 1e-6, pull > 0)
+    weights = (2 * distance / gaps).square()
+    newton.factorize(metric.square().reciprocal().expand_as(x), weights, pull * 0 + 1e-6, pull > 0, 0 * pull)
     estimate = -weights * newton.times(newton.solve(gradient))
-    slacks, barrier = gaps[equalities:], TUNE["mu"] * distance * pull
+    slacks, barrier = gaps[equalities:], distance * pull
     dual = torch.cat([estimate[:equalities], estimate[equalities:].maximum(barrier / slacks)])
     primal, zero = torch.cat([x, slacks]), torch.zeros_like(pull)
-    scalars = Scalars(zero + 1, barrier, zero + math.inf, zero, zero, zero, zero, zero + math.inf, found.rank)
+    scalars = Scalars(zero + 1, zero + math.inf, zero, zero, zero, zero, zero, zero + math.inf, found.rank)
     penalties = torch.zeros_like(found.residuals)
     return State(
-        primal, dual, torch.zeros_like(primal), torch.zeros_like(dual), penalties, torch.stack(scalars)
+        primal,
+        dual,
+        torch.zeros_like(primal),
+        torch.zeros_like(dual),
+        0 * slacks,
+        penalties,
+        torch.stack(scalars),
     )
 
 
@@ -163,32 +174,33 @@ def _tick(
     own.copy_(torch.where(room + room > own, room, own))
     misfit = found.residuals.clone()
     misfit[equalities:limited] += own
-    logs, absolute = slacks.log().sum(0), misfit.abs()
-    merit = torch.addcmul(found.objective, old.barrier, logs, value=-1) + (state.penalties * absolute).sum(0)
+    logs, absolute = slacks.log(), misfit.abs()
+    merit = found.objective - (state.barriers * logs).sum(0) + (state.penalties * absolute).sum(0)
     expected = torch.addcmul(old.merit, old.length, old.slope, value=1e-4)
     accepted = (merit <= expected + old.allowance) & (found.rank < math.inf)
 
-    step = _direction(structure, expansion, x, slacks, dual, misfit, old.shift, accepted)
+    damping = old.damping * (1 / old.length - 1).clamp(max=100) / 2
+    step = _direction(structure, expansion, x, slacks, dual, misfit, old.shift, damping, accepted)
     # Powell's weights stay above the multipliers, which makes the step a descent direction.
     penalties = torch.lerp(step.multipliers, state.penalties, 0.5).maximum(step.multipliers)
     penalty = (penalties * absolute).sum(0)
     feasible = found.violation <= structure.tolerance
-    # Let the merit rise by part of its last fall, lest curved limits cut good steps short (Maratos).
-    credit = (old.merit - merit).nan_to_num(0, 0, 0).clamp(min=0)
+    # Let the merit rise by part of its recent falls, lest curved limits cut good steps short (Maratos).
+    credit = (old.merit - merit).nan_to_num(0, 0, 0).clamp(min=0).maximum(1.5 * old.allowance)
     new = Scalars(
         length=torch.ones_like(merit),
-        barrier=step.barrier,
-        merit=torch.addcmul(found.objective, step.barrier, logs, value=-1) + penalty,
+        merit=found.objective - (step.barriers * logs).sum(0) + penalty,
         slope=((step.slope - penalty) * step.length).clamp(max=0),
-        allowance=torch.add(0.1 * step.accuracy, credit, alpha=TUNE["credit"]),
+        allowance=torch.add(0.1 * step.accuracy, credit, alpha=0.5),
         shift=step.shift,
-        idle=(old.idle + 1) * (~feasible & (step.progress * old.length < TUNE["short"])),
+        damping=step.firmness,
+        idle=(old.idle + 1) * (~feasible & (step.progress * old.length < 0.05)),
         error=step.error,
         rank=found.rank,
     )
-    inside = (found.violation <= 1e-3 * structure.tolerance) | (feasible & (old.error <= 1))
-    converged = accepted & inside & (step.error <= 1)
-    fresh = State(primal, dual, step.primal, step.dual, penalties, torch.stack(new))
+    near = found.violation <= 100 * structure.tolerance
+    converged = accepted & near & ((step.error <= 1) | (found.objective < structure.enough))
+    fresh = State(primal, dual, step.primal, step.dual, step.barriers, penalties, torch.stack(new))
     if len(rejected := (~accepted).nonzero()[:, 0]):
         # Shorten to the minimum of a parabola through the two merits.
         fall = -old.length * old.slope
@@ -206,8 +218,9 @@ class Direction(NamedTuple):
     progress: Tensor  # the share of the infeasibility that it should remove
     multipliers: Tensor  # the magnitudes that the step aims at, for every limit
     slope: Tensor  # of the barrier objective along the whole step
-    barrier: Tensor
+    barriers: Tensor
     shift: Tensor
+    firmness: Tensor  # the curvature that the step assumes
     accuracy: Tensor
     error: Tensor
 
@@ -220,6 +233,7 @@ def _direction(
     dual: Tensor,
     misfit: Tensor,
     last_shift: Tensor,
+    damping: Tensor,
     wanted: Tensor,
 ) -> Direction:
     assert expansion.hessian is not None
@@ -240,7 +254,7 @@ def _direction(
         springs = 1e8 * (stiffness + (y * slacks).amax(0)) / newton.row_norms()[:equalities].square()
         weights = torch.cat([springs, weights])
     first_shift = torch.where(last_shift > 0, last_shift / 4, 1e-2 * stiffness)
-    shift = newton.factorize(hessian, weights, first_shift, wanted)
+    shift = newton.factorize(hessian, weights, first_shift, wanted, damping)
 
     residual = torch.nn.functional.pad(misfit[:limited], (0, 0, 0, 2 * size))
     force, correction = -gradient, None
@@ -249,9 +263,6 @@ def _direction(
         residual, force = residual + newton.times(correction), force - curve(hessian, correction)
     pressure = weights * residual
     pressure[:equalities] += dual[:equalities]
-    # Where the curvature is negative, a nudge leads off a saddle point.
-    nudge = torch.linspace(1e-3, 2e-3, size, dtype=x.dtype, device=x.device)[:, None] / metric
-    force = torch.addcmul(force, shift, nudge)
 
     def solve(pressure: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The step in x, the change in each row's misfit, and the new multipliers."""
@@ -272,7 +283,14 @@ def _direction(
     unmet = (dual[:limited] * misfit[:limited]).abs().sum(0)
     gain = (gradient * dx).sum(0)
     wanted_accuracy = accuracy(expansion.found.objective, structure.spread)
-    error = (gap + unmet + gain.abs()) / wanted_accuracy
+    bending = (gain + (aim * (left - residual)).sum(0)).abs()  # dxᵀ H dx
+    gap_ahead = (ahead * dual_ahead).sum(0)
+    # What would be left after this step: curvature and misfit leave only errors of higher order.
+    reach = (dx / metric).square().sum(0).sqrt()
+    error = (
+        gap_ahead.add(gain.abs() + unmet, alpha=0.01).add_(bending + shift * reach, alpha=0.1)
+        / wanted_accuracy
+    )
     unresolved = (dx.abs() / torch.add(1e-14 * metric, x.abs(), alpha=1e-11)).amax(0)
     # A slack that wants to open means a wrong guess at the active set, however small the step.
     error = (
@@ -281,17 +299,19 @@ def _direction(
         .masked_fill_(closing.amin(0) < -0.5, math.inf)
     )
     # The barrier may not fall far below the error that curvature leaves, or iterates jam at the limits.
-    curvature_error = ((gain + gap).abs() + unmet).mul_(TUNE["nl"]).minimum(gap)
-    barrier = (((ahead * dual_ahead).sum(0) / gap).clamp(max=1) ** TUNE["sig"] * gap).maximum(curvature_error)
+    curvature_error = (bending + unmet).mul_(0.1).minimum(gap)
+    barrier = ((gap_ahead / gap).clamp(max=1) ** 2 * gap).maximum(curvature_error)
     barrier = barrier.maximum(0.02 * wanted_accuracy) / count
 
     # Corrector. A last step goes all the way to the bounds, but stays just inside the limits.
-    target = torch.addcmul(barrier, slacks - ahead, y - dual_ahead, value=-1).maximum(0.1 * barrier)
+    target = torch.addcmul(barrier, slacks - ahead, y - dual_ahead, value=-1).clamp(
+        barrier, 10 * barrier.maximum(gap / count)
+    )
     target[limited - equalities :] *= error > 1
     pressure[equalities:] += target / slacks
     dx, left, aim = solve(pressure)
     closing = left[equalities:] / slacks
-    boundary = (1 - error * ACCURACY).clamp(TUNE["tau"], 1 - 1e-6)
+    boundary = (1 - error * ACCURACY).clamp(0.98, 1 - 1e-9)
     length = (boundary / closing.amax(0).clamp(min=1e-9)).clamp(max=1)
     dual_length = (boundary / (1 - aim[equalities:] / y).amax(0).clamp(min=1e-9)).clamp(max=1)
     dual_step = (aim - dual) * dual_length
@@ -304,17 +324,18 @@ def _direction(
     if structure.elimination:
         unbalanced = gradient + curve(hessian, dx) + newton.transposed(aim)
         multipliers = torch.cat([multipliers, structure.elimination[1].T @ unbalanced])
-    slope = torch.addcmul((gradient * dx).sum(0), barrier, closing.sum(0))
+    slope = (gradient * dx).sum(0) + (target * closing).sum(0)
     primal_step = torch.cat([dx, -left[equalities:]]).mul_(length)
     return Direction(
         primal_step,
         dual_step,
         length,
         progress,
-        TUNE["w"] * multipliers.abs(),
+        1.5 * multipliers.abs(),
         slope,
-        barrier,
+        target,
         shift,
+        bending / reach.square().clamp(min=1e-30),
         wanted_accuracy,
         error,
     )

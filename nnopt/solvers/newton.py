@@ -4,6 +4,7 @@ Constraint rows are ordered: equalities, inequalities, linear inequalities, lowe
 Linear equalities are not among them: they are eliminated once for the whole batch.
 """
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -24,6 +25,7 @@ class Structure:
     slopes: Tensor | None = None  # linear inequalities, then linear equalities, (L, F)
     linear_equalities: int = 0
     wide: Tensor | None = None  # (F, 1), variables whose steps are measured against their own size
+    enough: float = -math.inf  # a program ends once its objective is below this
 
     @cached_property
     def width(self) -> Tensor:
@@ -90,26 +92,30 @@ class Newton:
         squares += [] if linear is None else [linear.square() @ metric.square()]
         return torch.cat([torch.cat(squares).sqrt().clamp(min=1e-100), metric, metric])
 
-    def factorize(self, hessian: Tensor, weights: Tensor, first_shift: Tensor, wanted: Tensor) -> Tensor:
+    def factorize(
+        self, hessian: Tensor, weights: Tensor, first_shift: Tensor, wanted: Tensor, least: Tensor
+    ) -> Tensor:
         """Where a `wanted` matrix is indefinite, shifts it by `first_shift` or more. Returns the shifts."""
         matrix = self._assemble(hessian, weights)
+        pattern = self.metric[:1] * 0 + 1 if self.structure.elimination else self.metric.square().reciprocal()
+        matrix.diagonal(0, 1, 2).add_((least * pattern).T)
         self.factor, info = torch.linalg.cholesky_ex(matrix)
         shift = torch.zeros_like(first_shift)
         failed = (info * wanted).nonzero()[:, 0]
         if len(failed):
-            damping = self.metric.square().reciprocal().expand(-1, len(shift)).T
+            pattern = pattern.expand(-1, len(shift)).T
             tried = first_shift[failed]
             for attempt in range(12):
                 shifted = matrix[failed]
                 diagonal = shifted.diagonal(0, 1, 2).mul_(1 + 1e-14)
-                diagonal += tried[:, None] * (1 if self.structure.elimination else damping[failed])
+                diagonal += tried[:, None] * pattern[failed]
                 self.factor[failed], info = torch.linalg.cholesky_ex(shifted)
                 shift[failed] = tried
                 again = info.nonzero()[:, 0]
                 if not len(again):
                     break
-                failed, tried = failed[again], tried[again] * 6 * 2**attempt
-        return shift
+                failed, tried = failed[again], tried[again] * 3 * 2**attempt
+        return shift + least
 
     def _assemble(self, hessian: Tensor, weights: Tensor) -> Tensor:
         """(n, R, R), from a Hessian that is (F, F, n) or only its diagonal (F, n)."""

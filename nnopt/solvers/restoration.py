@@ -87,7 +87,14 @@ def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[t
 
     wide = None if structure.wide is None else extended(structure.wide, False)
     worst = Structure(
-        extended(structure.low, -0.1), extended(structure.high, 10), 0, len(sides), 1.0, 1.0, wide=wide
+        extended(structure.low, -0.1),
+        extended(structure.high, 10),
+        0,
+        len(sides),
+        1.0,
+        1.0,
+        wide=wide,
+        enough=1.0,
     )
     outcome = yield from minimize(worst, expand_worst, extended(x, 1.1), COLD / 3, 3)
     return outcome.x[:size], outcome.x[size] * first.violation * (outcome.x[size] > 1e-6), outcome.converged

@@ -70,7 +70,7 @@ def surrogate_descent(
             break
         model, found, rows = columns(model, at), columns(found, at), rows[at]
         step, solved = _best_step(gate, model, found.functions, found.scale)
-        needed, stuck = 1.5 * solved.multipliers.abs(), ~(solved.rank < FEASIBLE_BELOW)
+        needed, stuck = 1.5 * solved.multipliers.abs(), ~solved.converged & ~(solved.rank < FEASIBLE_BELOW)
         penalties = torch.where(
             stuck, model.penalties, torch.lerp(needed, model.penalties, 0.5).maximum(needed)
         )
