@@ -15,13 +15,15 @@ import nnopt
 
 EQUALITY_TOLERANCE = 1e-4
 
+
+def _elementwise(name):
+    return lambda value: getattr(torch if torch.is_tensor(value) else np, name)(value)
+
+
 # What pymoo's formulas use of NumPy.
 TORCH_AS_NUMPY = SimpleNamespace(
-    **{
-        name: getattr(torch, name)
-        for name in "absolute column_stack cos exp inf log logical_and minimum prod sin sum".split()
-    },
-    sqrt=lambda value: value**0.5,
+    **{name: _elementwise(name) for name in ("absolute", "cos", "exp", "log", "sin", "sqrt")},
+    **{name: getattr(torch, name) for name in ("column_stack", "inf", "logical_and", "minimum", "prod", "sum")},
     array=lambda values: torch.tensor(values, dtype=torch.float64),
     zeros=lambda size: torch.zeros(size, dtype=torch.float64),
     full=lambda size, value: torch.full((size,), value, dtype=torch.float64),

@@ -80,7 +80,9 @@ def _calibrate(limits: Limits, values: Tensor) -> None:
 
 
 def _first_mismatch(limits: Limits, values: Tensor, again: Tensor, tolerance: float) -> str | None:
-    differs = (values - again).abs() > tolerance * (values.abs() + 1e-3 * limits.typical[:, None])
+    # An element that is zero but for rounding is measured against the rest of its output.
+    typical = torch.cat([part.amax().expand(len(part)) for part in limits.typical.split([*map(len, limits.rows.values())]) if len(part)])
+    differs = (values - again).abs() > tolerance * (values.abs() + 1e-3 * typical[:, None])
     labels = [label for name, shape in limits.shapes.items() for label in column_names(name, shape)]
     for row, column in differs.nonzero()[:1].tolist():
         return f"{labels[row]!r} was {values[row, column]:.10g}, then {again[row, column]:.10g}"

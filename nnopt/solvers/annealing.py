@@ -96,7 +96,9 @@ class Annealing:
         designs = (
             1 if evaluator.simulation else max(16, 2**17 // (evaluator.traits.footprint + 8 * space.size))
         )
-        designs = int(max(1, min(designs, 128 if len(space.free) else 2048, budget / _steps(space.size))))
+        # Trying each design of a small discrete space many times over gains nothing.
+        most = 128 if len(space.free) else min(2048, float((space.width + 1).prod()) / 8)
+        designs = int(max(1, min(designs, most, budget / _steps(space.size))))
         proposals = self.proposals or min(designs, 8 if len(space.free) else max(4, space.size**2 // 8))
         return self.chains or max(1, designs // proposals), proposals
 

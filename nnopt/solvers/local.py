@@ -10,14 +10,17 @@ from nnopt.problem.checks import check_count
 from nnopt.problem.evaluator import Evaluator
 from nnopt.problem.batches import take
 from nnopt.problem.gate import Gate
+from nnopt.problem.space import Space
 from nnopt.solvers.descent import descend, polish
 from nnopt.solvers.interior import COLD
-from nnopt.solvers.loop import Steps
+from nnopt.solvers.loop import Step, Steps
+from nnopt.solvers.moves import Moves
 from nnopt.solvers.neighborhood import climb
 from nnopt.solvers.streams import Streams
 
 # With several optima in sight, rounds go on until this many starts in a row (or rounds) have found none better.
-PATIENCE_STARTS, PATIENCE_ROUNDS = 10, 3
+PATIENCE_STARTS, PATIENCE_ROUNDS = 6, 2
+WALK, PROPOSALS = 40, 16
 REFINED = 16
 
 
@@ -42,41 +45,67 @@ class Local:
 
     def search(self, gate: Gate, first: Tensor, random: Streams) -> Steps[None]:
         space, active = gate.space, gate.everyone()
-        optima, worst = torch.zeros_like(active), torch.full_like(gate.best_rank, -math.inf)
-        idle = torch.zeros_like(active)
+        optima, hits, idle = (torch.zeros_like(active) for _ in range(3))
         for turn in range(self.rounds):
             # Under a budget, a few starts that converge are worth more than many that do not.
             starts = int(max(1, min(self.starts, gate.remaining // 30)))
-            x = _starts(gate, starts, turn, random)
-            x[:, 0] = first if turn == 0 else x[:, 0]
             before, owner = gate.best_rank.clone(), active.repeat(starts)
-            rank = yield from descend(
-                gate, take(x, active).flatten(1), owner, COLD, rivals=not space.any_discrete
-            )
+            x = _spread(space, starts, turn, random)
+            if turn == 0:
+                x[:, 0] = first
+            elif space.size > 2 and starts > 1:
+                x[:, starts // 2 :] = yield from _hop(gate, x[:, starts // 2 :], active, turn, random)
+            rank = yield from descend(gate, take(x, active).flatten(1), owner, COLD, not space.any_discrete)
             if len(space.stepped):
                 yield from climb(gate, active, random)
-            converged = rank < math.inf
-            optima.index_add_(0, owner, converged.long())
-            worst.scatter_reduce_(0, owner[converged], rank[converged], "amax")
-            idle = (idle + 1) * (gate.alike(before, gate.best_rank) | (before == gate.best_rank))
-            agreed = (optima >= 3) & gate.alike(worst, gate.best_rank)
-            unsure = ~agreed & (idle < max(PATIENCE_ROUNDS, PATIENCE_STARTS / starts))
-            active = active[unsure[active]]
-            if turn + 1 == self.rounds or not len(active := active[gate.can_afford(active)]):
+            if turn + 1 == self.rounds:
+                break
+            unchanged = gate.alike(before, gate.best_rank) | (before == gate.best_rank)
+            optima.index_add_(0, owner, (rank < math.inf).long())
+            hits = (hits * unchanged).index_add_(0, owner, gate.alike(rank, gate.best_rank[owner]).long())
+            idle = (idle + 1) * unchanged
+            sure = ((hits == optima) & (hits >= 3)) | ((hits >= 0.75 * optima) & (hits >= 24))
+            # The rarer the best optimum, the likelier that a better one is still unseen.
+            patience = max(PATIENCE_ROUNDS, PATIENCE_STARTS / starts) * (1 + (hits < 0.4 * optima))
+            active = active[(~sure & (idle < patience))[active]]
+            if not len(active := active[gate.can_afford(active)]):
                 break
         yield from polish(gate, gate.everyone(), random)
 
 
-def _starts(gate: Gate, count: int, turn: int, random: Streams) -> Tensor:
-    """(D, count, N): a Latin hypercube. Later, half keep most of the best design, to hop to a nearby basin."""
-    space = gate.space
+def _spread(space: Space, count: int, turn: int, random: Streams) -> Tensor:
+    """(D, count, N): a Latin hypercube. A wide range is sampled evenly and by its logarithm in turn."""
     unit = (random.uniform(space.size, count).argsort(1) + random.uniform(space.size, count)) / count
-    if turn and space.size > 2:
-        hops = (torch.arange(count, device=unit.device)[:, None] + turn) % 2 == 0
-        redrawn = random.uniform(space.size, count)
-        kept = hops & (redrawn > redrawn.amin(0) + 1 / space.size)
-        unit = torch.where(kept, space.to_unit(gate.best_x)[:, None], unit)
-    return space.from_unit(unit.flatten(1)).view(space.size, count, -1)
+    x = space.from_unit(unit.flatten(1)).view(space.size, count, -1)
+    if space.any_wide:
+        even = torch.addcmul(space.low[..., None], unit, space.width[..., None]).minimum(space.high[..., None])
+        x[:, turn % 2 :: 2] = torch.where(space.wide[..., None], even, x)[:, turn % 2 :: 2]
+    return x
+
+
+def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) -> Steps[Tensor]:
+    """Starts (D, K, N) in basins next to the best one: the best design, with a variable or two from `fresh`.
+
+    If the landscape is rugged and the model cheap, a greedy random walk first picks out the deeper basins.
+    """
+    space, count = gate.space, fresh.shape[1]
+    lots = random.uniform(space.size, count)
+    x = torch.where(lots > lots.amin(0) + 1 / space.size, gate.best_x[:, None], fresh)
+    for rows in space.orders:
+        x[rows] = fresh[rows]
+    cheap = not gate.evaluator.simulation and gate.evaluator.traits.footprint < 2000
+    if turn < 2 or not cheap or gate.remaining < 4 * WALK * PROPOSALS * count:
+        return x
+    moves, owner = Moves(space, rich=True, step=0.5), active.repeat(PROPOSALS * count)
+    rank = x.new_full((1, count, len(active)), math.inf)
+    for _ in range(WALK):
+        neighbors = take(moves(x, PROPOSALS, random), active)
+        found = gate.evaluate(neighbors.flatten(1), owner)
+        lowest, best = found.rank.view(PROPOSALS, count, -1).min(0, keepdim=True)
+        chosen = neighbors.gather(1, best.expand(space.size, 1, -1, -1))[:, 0]
+        x[..., active], rank = torch.where(lowest < rank, chosen, x[..., active]), lowest.minimum(rank)
+        yield Step(found)
+    return x
 
 
 def refine_designs(gate: Gate, promising: Tensor, random: Streams) -> Steps[None]:
