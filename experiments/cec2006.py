@@ -23,7 +23,10 @@ def _elementwise(name):
 # What pymoo's formulas use of NumPy.
 TORCH_AS_NUMPY = SimpleNamespace(
     **{name: _elementwise(name) for name in ("absolute", "cos", "exp", "log", "sin", "sqrt")},
-    **{name: getattr(torch, name) for name in ("column_stack", "inf", "logical_and", "minimum", "prod", "sum")},
+    **{
+        name: getattr(torch, name)
+        for name in ("column_stack", "inf", "logical_and", "minimum", "prod", "sum")
+    },
     array=lambda values: torch.tensor(values, dtype=torch.float64),
     zeros=lambda size: torch.zeros(size, dtype=torch.float64),
     full=lambda size, value: torch.full((size,), value, dtype=torch.float64),

@@ -1,5 +1,12 @@
 """Neural design optimization: every problem is a family, and every computation is a batch."""
 
+from nnopt import catalog
+from nnopt.catalog import Truss
+from nnopt.prediction.center_boundary import CenterBoundary
+from nnopt.prediction.multi_head import MultiHead
+from nnopt.prediction.predictor import Predictor
+from nnopt.prediction.report import Report
+from nnopt.prediction.training import train
 from nnopt.problem.definition import Problem
 from nnopt.problem.simulation import SimulatorError
 from nnopt.problem.simulator import Simulator
@@ -11,4 +18,29 @@ from nnopt.solvers.loop import Progress
 from nnopt.solvers.policy import Policy
 from nnopt.solvers.result import Interrupted, Result, Status
 from nnopt.solvers.solve import solve
-from nnopt import catalog
+
+__all__ = [
+    "Annealing",
+    "CenterBoundary",
+    "Choice",
+    "Cuckoo",
+    "Integer",
+    "Interrupted",
+    "Local",
+    "MultiHead",
+    "Permutation",
+    "Policy",
+    "Predictor",
+    "Problem",
+    "Progress",
+    "Real",
+    "Report",
+    "Result",
+    "Simulator",
+    "SimulatorError",
+    "Status",
+    "Truss",
+    "catalog",
+    "solve",
+    "train",
+]

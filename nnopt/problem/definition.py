@@ -92,6 +92,7 @@ class Problem:
             "parameters": [[name, list(parameter.shape)] for name, parameter in self.parameters.items()],
             "objective": [self.objective, self.sign],
             "limits": limits,
+            "linear": sorted(self.linear),
             "version": str(self.model.version) if isinstance(self.model, Simulator) else None,
         }
 

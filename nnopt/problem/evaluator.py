@@ -49,6 +49,12 @@ class Evaluator:
         self.compiled: Compiled | None = None
         self.recorded = len(self.space.free) > MAX_VARIABLES
 
+    def adopt(self, traits: Traits) -> None:
+        """Takes a predictor's knowledge of the model, in place of probing it."""
+        self.traits = traits
+        if self.simulation:
+            self.simulation.shapes = traits.limits.outputs
+
     def close(self) -> None:
         if self.simulation:
             self.simulation.close()

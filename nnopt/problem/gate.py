@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
@@ -42,7 +44,7 @@ class Gate:
         self.evaluator, self.space = evaluator, evaluator.space
         self.parameters, self.seeds = parameters, seeds
         self.budget, self.deadline = budget, deadline
-        self.size = parameters.shape[1]
+        self.size, self._tiles = parameters.shape[1], parameters
         self.evaluations, self.derivatives = torch.zeros_like(seeds), torch.zeros_like(seeds)
         self.refused: Tensor | None = None  # (N,), whether the budget has turned a design away
         self.certified: Tensor | None = None  # (N,), the best rank shown to be a local optimum
@@ -112,7 +114,7 @@ class Gate:
             self.evaluations += copies
             if order:
                 self.derivatives += copies * order
-            parameters = self.parameters if copies == 1 else self.parameters.tile(1, copies)
+            parameters = self.tiled(copies)
         else:
             owner = self.everyone(copies) if owner is None else owner
             if (admitted := self._admit(owner)) is not None:
@@ -129,6 +131,11 @@ class Gate:
         found = self.limits.judge(values)
         self.offer(x, owner, found)
         return Expansion(found, *derivatives)
+
+    def tiled(self, copies: int) -> Tensor:
+        if self._tiles.shape[1] != copies * self.size:
+            self._tiles = self.parameters.tile(1, copies)
+        return self._tiles
 
     def _pass_some(
         self, x: Tensor, owner: Tensor, weights: Tensor | None, order: int, admitted: Tensor
@@ -194,7 +201,9 @@ class Gate:
         parts = [rank[None], found.violation[None], x, found.values]
         if owner is None:
             if len(rank) > size:
-                winner = rank.view(-1, size).argmin(0) * size + self.everyone()
+                winner = torch.arange(size, device=rank.device).add_(
+                    rank.view(-1, size).min(0).indices, alpha=size
+                )
                 parts = [take(part, winner) for part in parts]
             entry = torch.cat(parts)
             self.best = entry if self.best is None else torch.where(entry[0] < self.best[0], entry, self.best)
@@ -211,6 +220,33 @@ class Gate:
             )
             entry = take(torch.cat(parts), winner.gather(0, owner))
             self.best.scatter_(1, owner.expand_as(entry), entry)
+
+    @contextmanager
+    def only(self, instances: Tensor) -> Iterator["Gate"]:
+        """A gate for some of the instances. What it finds and spends comes back to this one."""
+        assert self.best is not None
+        part = Gate(
+            self.evaluator,
+            take(self.parameters, instances),
+            self.seeds[instances],
+            self.budget,
+            self.deadline,
+        )
+        part.best, part.certified = (
+            take(self.best, instances),
+            None if self.certified is None else self.certified[instances],
+        )
+        part.count(part.everyone(), self.evaluations[instances])
+        try:
+            yield part
+        finally:
+            self.best = self.best.index_copy(1, instances, part.best)
+            self.count(instances, part.evaluations - self.evaluations[instances])
+            self.derivatives.index_add_(0, instances, part.derivatives)
+            if part.certified is not None:
+                self.certify(instances, part.certified)
+            if part.refused is not None:
+                self._refuse(instances[part.refused])
 
     def certify(self, owner: Tensor, rank: Tensor) -> None:
         """Notes that local optima of these ranks were found."""

@@ -40,6 +40,7 @@ class Guard(TorchFunctionMode):
         self.device = device
         self.needed = False
         self.may_cut = False
+        self.single_precision = False
         self.elements = 0  # produced by all operations: a measure of the model's memory and cost
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,6 +62,7 @@ class Guard(TorchFunctionMode):
             raise TypeError(message) from error
         if isinstance(result, Tensor):
             self.elements += result.numel()
+            self.single_precision |= result.dtype == torch.float32 and result.ndim > 0
         return result
 
     def _differ(self, tensors: list[Tensor]) -> bool:

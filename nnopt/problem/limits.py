@@ -156,6 +156,9 @@ class Limits:
         """
         problem, ends = self.problem, self.ends(values)
         objective = values[self.objective_row] if problem.sign > 0 else -values[self.objective_row]
+        if not self.count:
+            rank = objective.nan_to_num(math.inf, math.inf, math.inf)
+            return Evaluation(values, objective, values[:0], values[:0], (rank * 0).abs_(), rank)
         residuals = (values.index_select(0, self.value_rows) - ends) * self.signs
         if margins is not None:
             residuals = residuals + margins[self.value_rows] * ~self.equality
@@ -171,13 +174,35 @@ class Limits:
         rank = rank.nan_to_num(math.inf, math.inf, math.inf)
         return Evaluation(values, objective, residuals, scale.expand_as(residuals), violation, rank)
 
+    def shortfall(self, found: Evaluation) -> Tensor:
+        """The sum of the excesses, each as a share of its output's size. Unlike `violation`, it is mild at 0."""
+        return (
+            (self.excess(found.residuals) / (found.scale + self.typical[self.value_rows, None])).relu().sum(0)
+        )
+
+    def merit(self, found: Evaluation) -> Tensor:
+        """Roughly the objective that each design will have once it is repaired."""
+        merit = torch.addcmul(found.objective, found.objective.abs(), self.shortfall(found), value=4)
+        return merit.nan_to_num(math.inf, math.inf, math.inf)
+
+    def first_mismatch(self, values: Tensor, again: Tensor, tolerance: float) -> str | None:
+        """In words, where two evaluations of the same designs differ."""
+        # An element that is zero but for rounding is measured against the rest of its output.
+        parts = self.typical.split([len(rows) for rows in self.rows.values()])
+        typical = torch.cat([part.amax().expand(len(part)) for part in parts if len(part)])
+        differs = (values - again).abs() > tolerance * (values.abs() + 1e-3 * typical[:, None])
+        labels = [label for name, shape in self.shapes.items() for label in column_names(name, shape)]
+        for row, column in differs.nonzero()[:1].tolist():
+            return f"{labels[row]!r} was {values[row, column]:.10g}, then {again[row, column]:.10g}"
+        return None
+
     def reported_violation(self, found: Evaluation) -> Tensor:
         """The violation as users see it: in the output's own units where its tolerance is absolute."""
         return _worst(self.excess(found.residuals) / torch.where(self.absolute > 0, 1.0, found.scale))
 
 
 def _worst(excess: Tensor) -> Tensor:
-    return excess.amax(0).clamp(0, 1e100) if len(excess) else excess.sum(0)
+    return excess.amax(0).clamp(0, 1e100).abs_()
 
 
 def _objective_name(problem: Problem, outputs: Shapes) -> str:

@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from nnopt.problem.autodiff import differentiate
-from nnopt.problem.evaluator import Evaluator, Traits
 from nnopt.problem.batches import take
+from nnopt.problem.evaluator import Evaluator, Traits
 from nnopt.problem.gate import Gate
 from nnopt.problem.guard import USE_SIMULATOR, Guard
 from nnopt.problem.limits import Limits
-from nnopt.problem.space import column_names
 
 SAMPLES = 16
 SIMULATOR_SAMPLES = 3
@@ -79,16 +78,6 @@ def _calibrate(limits: Limits, values: Tensor) -> None:
     limits.calibrate(typical[:-1], float(spread))
 
 
-def _first_mismatch(limits: Limits, values: Tensor, again: Tensor, tolerance: float) -> str | None:
-    # An element that is zero but for rounding is measured against the rest of its output.
-    typical = torch.cat([part.amax().expand(len(part)) for part in limits.typical.split([*map(len, limits.rows.values())]) if len(part)])
-    differs = (values - again).abs() > tolerance * (values.abs() + 1e-3 * typical[:, None])
-    labels = [label for name, shape in limits.shapes.items() for label in column_names(name, shape)]
-    for row, column in differs.nonzero()[:1].tolist():
-        return f"{labels[row]!r} was {values[row, column]:.10g}, then {again[row, column]:.10g}"
-    return None
-
-
 def _probe_simulator(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     evaluator, simulation = gate.evaluator, gate.evaluator.simulation
     assert simulation
@@ -110,7 +99,7 @@ def _probe_simulator(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tens
     if not simulation.random and gate.remaining >= 4:
         at = values.isfinite().sum(0).argmax()[None]
         again, _ = gate.simulate(x[:, at], owner[at], 1, "repeat")
-        if mismatch := _first_mismatch(limits, values[:, at], again, 1e-9):
+        if mismatch := limits.first_mismatch(values[:, at], again, 1e-9):
             raise ValueError(
                 f"the simulator gives different values for the same design ({mismatch}). A random simulator "
                 "must take a `seed` argument and draw all its random numbers from it"
@@ -163,7 +152,7 @@ def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, 
 
 def _check_rows(evaluator: Evaluator, x: Tensor, parameters: Tensor, values: Tensor) -> None:
     again = evaluator.values(x, parameters).detach()
-    if mismatch := _first_mismatch(evaluator.traits.limits, values, again, 1e-4):
+    if mismatch := evaluator.traits.limits.first_mismatch(values, again, 1e-4):
         raise ValueError(
             f"the model mixes rows, or is random: for one design in two batches, {mismatch}. Reduce over the "
             "last axis only (x.sum(-1), not x.sum()); a random model belongs in a Simulator with a seed"

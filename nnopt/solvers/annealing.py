@@ -21,7 +21,7 @@ from nnopt.solvers.streams import Streams
 
 WARM_UP = 0.04  # the share of the effort in which chains become feasible and the first temperature is found
 FINAL_RATIO = 1e-8  # of the last temperature to the first, if none is given
-FINAL_ACCEPTANCE = 3e-4  # where the adaptive schedule ends
+FINAL_ACCEPTANCE = 0.015  # over the number of variables: where the adaptive schedule ends
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class Annealing:
             1 if evaluator.simulation else max(16, 2**17 // (evaluator.traits.footprint + 8 * space.size))
         )
         # Trying each design of a small discrete space many times over gains nothing.
-        most = 128 if len(space.free) else min(2048, float((space.width + 1).prod()) / 8)
+        most = 128 if len(space.free) else min(1024, float((space.width + 1).prod()) / 8)
         designs = int(max(1, min(designs, most, budget / _steps(space.size))))
         proposals = self.proposals or min(designs, 8 if len(space.free) else max(4, space.size**2 // 8))
         return self.chains or max(1, designs // proposals), proposals
@@ -108,7 +108,7 @@ class Annealing:
         x = space.from_unit(random.uniform(space.size, count).flatten(1)).view(-1, count, size)
         x[:, 0] = first
         chains = Chains(gate, x, Moves(space, self.moves == "rich", self.step_size), proposals, random)
-        steps = _steps(space.size) * (1 if len(space.free) else 2)
+        steps = _steps(space.size) * (4 if count * proposals >= 16 and not len(space.free) else 1)
         effort = Effort(gate, self.steps, 2**62 if self.cooling else steps)
         ends = self.cooling or self.final_temperature or len(space.free)
         schedule = self.schedule or ("geometric" if ends else "adaptive")
@@ -135,9 +135,14 @@ class Annealing:
                 step += 1
             done = effort(step)
             if schedule == "adaptive":
-                wanted = self.acceptance * (FINAL_ACCEPTANCE / self.acceptance) ** math.sqrt(done)
+                # Most of the effort goes to low acceptance rates, where good designs take shape.
+                wanted = self.acceptance * (FINAL_ACCEPTANCE / (space.size * self.acceptance)) ** done**0.17
+                if not self.proposals:
+                    chains.proposals = int(
+                        max(proposals / 8, 1, min(proposals * max(1, 4 / count), 1 / wanted))
+                    )
                 rate = (-torch.cat(watched) / temperature).exp().nanmean(0)
-                temperature = temperature * (1 + 0.05 * (1 - rate / wanted)).nan_to_num(1).clamp(min=0.8)
+                temperature = temperature * (1 + 0.03 * (1 - rate / wanted)).nan_to_num(1).clamp(min=0.8)
             elif schedule == "linear":
                 temperature = (
                     hottest - self.cooling * stage if self.cooling else torch.lerp(hottest, coldest, done)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nnopt.problem.batches import take
 from nnopt.problem.gate import Expansion, Gate
-from nnopt.problem.limits import FEASIBLE_BELOW
+from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation
 from nnopt.problem.slopes import FINE_STEP
 from nnopt.solvers.interior import COLD, Outcome
 from nnopt.solvers.loop import Step, Steps
@@ -21,11 +21,13 @@ from nnopt.solvers.surrogate import surrogate_descent
 COARSE_STEP = 2e-3
 
 
-def descend(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool) -> Steps[Tensor]:
+def descend(
+    gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool, found: Evaluation | None = None
+) -> Steps[Tensor]:
     """From designs `x` (D, n), about `distance` of the box from an optimum. Discrete variables stay put.
 
     Returns the ranks of the local optima reached, or inf. If an instance's starts are `rivals` for
-    one answer, its stragglers are dropped.
+    one answer, its stragglers are dropped. Passing what was `found` at `x` saves a simulator that call.
     """
     if not len(gate.space.free):
         found = gate.evaluate(x, owner)
@@ -34,7 +36,7 @@ def descend(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
     if gate.evaluator.traits.order == 2:
         outcome = yield from _newton(gate, x, owner, distance, rivals)
     else:
-        outcome = yield from surrogate_descent(gate, x, owner, distance, FINE_STEP)
+        outcome = yield from surrogate_descent(gate, x, owner, distance, FINE_STEP, found)
     return _certify(gate, owner, outcome)
 
 

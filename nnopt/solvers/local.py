@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nnopt.problem.batches import take
 from nnopt.problem.checks import check_count
 from nnopt.problem.evaluator import Evaluator
-from nnopt.problem.batches import take
 from nnopt.problem.gate import Gate
 from nnopt.problem.space import Space
 from nnopt.solvers.descent import descend, polish
@@ -50,7 +50,7 @@ class Local:
             # Under a budget, a few starts that converge are worth more than many that do not.
             starts = int(max(1, min(self.starts, gate.remaining // 30)))
             before, owner = gate.best_rank.clone(), active.repeat(starts)
-            x = _spread(space, starts, turn, random)
+            x = spread(space, starts, turn, random)
             if turn == 0:
                 x[:, 0] = first
             elif space.size > 2 and starts > 1:
@@ -73,12 +73,14 @@ class Local:
         yield from polish(gate, gate.everyone(), random)
 
 
-def _spread(space: Space, count: int, turn: int, random: Streams) -> Tensor:
+def spread(space: Space, count: int, turn: int, random: Streams) -> Tensor:
     """(D, count, N): a Latin hypercube. A wide range is sampled evenly and by its logarithm in turn."""
     unit = (random.uniform(space.size, count).argsort(1) + random.uniform(space.size, count)) / count
     x = space.from_unit(unit.flatten(1)).view(space.size, count, -1)
     if space.any_wide:
-        even = torch.addcmul(space.low[..., None], unit, space.width[..., None]).minimum(space.high[..., None])
+        even = torch.addcmul(space.low[..., None], unit, space.width[..., None]).minimum(
+            space.high[..., None]
+        )
         x[:, turn % 2 :: 2] = torch.where(space.wide[..., None], even, x)[:, turn % 2 :: 2]
     return x
 

@@ -93,6 +93,8 @@ class Loop:
             try:
                 step = next(steps)
             except StopIteration as finished:
+                if time.perf_counter() >= self.deadline:
+                    self.ended = Status.DEADLINE
                 return finished.value  # type: ignore[no-any-return]
             self.step += 1
             self._remember()

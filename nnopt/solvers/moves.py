@@ -30,6 +30,7 @@ class Moves:
             ),
         ]
         self.groups = [(move, torch.tensor(rows, device=space.device)) for move, rows in groups if rows]
+        self._stock: dict[int, Tensor] = {}
         self.size = sum(len(rows) for _, rows in self.groups)
 
     def __call__(self, x: Tensor, count: int, random: Streams) -> Tensor:
@@ -94,31 +95,34 @@ class Moves:
         return neighbors.scatter_(0, flipped, 2 * low[flipped] + 1 - neighbors.gather(0, flipped))
 
     def _order(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
-        """Builds, with the position axis last, where each position takes its element from."""
-        size = len(rows)
-        one = random.below(size, *shape)[..., None]
-        two = (one + 1 + random.below(size - 1, *shape)[..., None]) % size
-        first, last = one.minimum(two), one.maximum(two)
-        # The source advances by one from each position to the next, but for a few jumps and a backward run.
-        kind = random.uniform(*shape)[..., None] if self.rich else torch.zeros_like(first)
-        swap, reverse, span = kind < 0.1, kind > 0.45, last - first
-        offset = torch.where(kind < 0.25, 1, 1 + (kind * 1000).long() % 3).minimum(span)
-        offset = torch.where(one < two, offset, span + 1 - offset)
-        head = torch.where(swap | reverse, span, offset)
-        tail = torch.where(swap | reverse, span, span + 1 - offset)
-        middle = torch.where(swap, first + 1, first + span + 1 - offset)
-        places = torch.cat([first, middle, last, last + 1], -1)
-        jumps = torch.cat([head, torch.where(swap, -span, (-span - 1) * ~reverse), -span * swap, tail], -1)
-        advance = torch.zeros(*first.shape[:-1], size + 1, dtype=torch.int64, device=x.device)
-        advance.scatter_add_(
-            -1, torch.cat([first + 1, last + 1], -1), torch.cat([-2 * reverse, 2 * reverse], -1)
-        )
-        advance[..., 1] += 1
-        source = advance.cumsum_(-1).scatter_add_(-1, places, jumps).cumsum_(-1)[..., :size]
-        return (
-            x.permute(1, 2, 0)
-            .contiguous()
-            .expand(shape[0], -1, -1, -1)
-            .gather(-1, source)
-            .permute(3, 0, 1, 2)
-        )
+        # Rearrangements do not depend on the design, so many steps' worth are made at once.
+        size, count = len(rows), shape[0] * shape[1]
+        stock = self._stock.get(size)
+        if stock is None or len(stock) < count:
+            stock = _rearrangements(size, max(count, 2**17 // size), self.rich, random)
+        self._stock[size], source = stock[count:], stock[:count].unflatten(0, shape)
+        return x.permute(1, 2, 0).expand(shape[0], -1, -1, -1).gather(-1, source).permute(3, 0, 1, 2)
+
+
+def _rearrangements(size: int, count: int, rich: bool, random: Streams) -> Tensor:
+    """(count, N, size): the position from which each position takes its element."""
+    one = random.below(size, count)[..., None]
+    two = (one + 1 + random.below(size - 1, count)[..., None]) % size
+    first, last = one.minimum(two), one.maximum(two)
+    kind = random.uniform(count)[..., None] if rich else torch.zeros_like(first)
+    swap, reverse, span = kind < 0.05, kind > 0.5, last - first
+    # A shift rotates the span, taking one to three elements from either end to the other.
+    carried = torch.where(kind < 0.25, 1, 1 + random.below(3, count)[..., None]).minimum(span)
+    turn = torch.where(swap | reverse, span, torch.where(one < two, carried, span + 1 - carried))
+    # The source advances by one from each position to the next, but for a few jumps and a backward run.
+    places = torch.cat([first, last + 1 - turn, last, last + 1], -1)
+    jumps = [
+        turn,
+        torch.where(swap, -span, (-span - 1) * ~reverse),
+        -span * swap,
+        span + 1 - turn + (span - 1) * (swap | reverse),
+    ]
+    advance = first.new_zeros(*first.shape[:-1], size + 1)
+    advance.scatter_add_(-1, torch.cat([first + 1, last + 1], -1), torch.cat([-2 * reverse, 2 * reverse], -1))
+    advance[..., 1] += 1
+    return advance.cumsum_(-1).scatter_add_(-1, places, torch.cat(jumps, -1)).cumsum_(-1)[..., :size]

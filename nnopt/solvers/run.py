@@ -95,16 +95,21 @@ class Answer(NamedTuple):
     errors: Tensor
 
 
+class Finished(NamedTuple):
+    answer: Answer
+    interrupted: bool  # by Ctrl-C
+
+
 def run_chunks(
     evaluator: Evaluator,
     batch: Batch,
     allowance: Allowance,
     callback: Callback | None,
     chunk: Callable[[], int],
-    begin: Callable[[Gate, slice], Callable[[Loop], None]],
+    begin: Callable[[Gate, slice], Callable[[Loop], object]],
     history: int = HISTORY_POINTS,
-) -> tuple[list[Answer], bool]:
-    """Works through the batch. Also says whether Ctrl-C came.
+) -> Finished:
+    """Works through the batch.
 
     `begin` gives each instance of a chunk its first design, and returns the rest of the work.
     """
@@ -130,7 +135,7 @@ def run_chunks(
             loop.ended, interrupted = Status.STOPPED, True
         answers.append(_answer(loop, fresh))
         done, step, stopped = part.stop, loop.step, loop.ended is Status.STOPPED
-    return answers, interrupted
+    return Finished(answers[0] if len(answers) == 1 else _join(evaluator, answers), interrupted)
 
 
 def _fresh_replications(evaluator: Evaluator, budget: float) -> int:
@@ -165,16 +170,15 @@ def _answer(loop: Loop, fresh: int) -> Answer:
 def assemble(
     evaluator: Evaluator,
     batch: Batch,
-    finished: tuple[list[Answer], bool],
+    finished: Finished,
     extrapolated: Tensor,
     solver: str,
     allowance: Allowance,
 ) -> Result:
     """The `Result`; after Ctrl-C it is raised inside `Interrupted`."""
-    answers, interrupted = finished
+    answer, interrupted = finished
     space, simulation = evaluator.space, evaluator.simulation
     limits = evaluator.traits.limits if hasattr(evaluator, "traits") else None
-    answer = answers[0] if len(answers) == 1 else _join(evaluator, answers)
     codes, values = answer.best[2 : 2 + space.size], answer.best[2 + space.size :]
     violation = answer.best[1]
     if limits and evaluator.problem.absolute:

@@ -6,19 +6,29 @@ from dataclasses import fields
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from nnopt.problem.checks import as_device
 from nnopt.problem.definition import Problem
-from nnopt.problem.evaluator import Evaluator
+from nnopt.problem.evaluator import PIECE, Evaluator
 from nnopt.problem.gate import Gate
 from nnopt.problem.probe import open_gate
 from nnopt.solvers.annealing import Annealing
 from nnopt.solvers.cuckoo import Cuckoo
 from nnopt.solvers.local import Local, refine_designs
-from nnopt.solvers.loop import Callback, Loop
+from nnopt.solvers.loop import Callback, Loop, Steps
 from nnopt.solvers.policy import Policy
-from nnopt.solvers.result import Result, Status
-from nnopt.solvers.run import Allowance, assemble, chunk_size, evaluating, read_batch, run_chunks
+from nnopt.solvers.result import Result
+from nnopt.solvers.run import (
+    Allowance,
+    Batch,
+    Finished,
+    assemble,
+    chunk_size,
+    evaluating,
+    read_batch,
+    run_chunks,
+)
 from nnopt.solvers.streams import Streams
 
 Solver = Policy | Annealing | Cuckoo | Local
@@ -61,23 +71,36 @@ def solve(
         solver.check(problem)
     with evaluating(problem, device) as evaluator:
         batch = read_batch(problem, device, parameters, start, seed)
-        total, chosen = len(batch.seeds), solver
-
-        def chunk() -> int:
-            if chosen is None or not hasattr(evaluator, "traits"):
-                return _first_chunk(evaluator, solver)
-            return chunk_size(evaluator, chosen.width(evaluator), 2)
-
-        def begin(gate: Gate, part: slice) -> Callable[[Loop], None]:
-            nonlocal chosen
-            first = gate.space.nominal.expand(-1, gate.size) if batch.start is None else batch.start[:, part]
-            open_gate(gate, first)
-            method = chosen = chosen or default_solver(evaluator, total)
-            return lambda loop: search(loop, method, first, refine)
-
-        finished = run_chunks(evaluator, batch, allowance, callback, chunk, begin)
+        finished, solver = solve_batch(evaluator, solver, batch, refine, allowance, callback)
         extrapolated = torch.zeros_like(batch.seeds, dtype=torch.bool)
-        return assemble(evaluator, batch, finished, extrapolated, describe(chosen or Local()), allowance)
+        return assemble(evaluator, batch, finished, extrapolated, describe(solver or Local()), allowance)
+
+
+def solve_batch(
+    evaluator: Evaluator,
+    solver: Solver | None,
+    batch: Batch,
+    refine: bool,
+    allowance: Allowance,
+    callback: Callback | None,
+) -> tuple[Finished, Solver | None]:
+    """The answers, and the solver that gave them."""
+
+    def chunk() -> int:
+        if solver is None or not hasattr(evaluator, "traits"):
+            return _first_chunk(evaluator, solver)
+        return chunk_size(
+            evaluator, solver.width(evaluator), 2 if refine or isinstance(solver, Local | Policy) else 0
+        )
+
+    def begin(gate: Gate, part: slice) -> Callable[[Loop], object]:
+        nonlocal solver
+        first = gate.space.nominal.expand(-1, gate.size) if batch.start is None else batch.start[:, part]
+        open_gate(gate, first)
+        chosen = solver = solver or default_solver(evaluator, len(batch.seeds))
+        return lambda loop: loop.run(search(gate, chosen, first, refine))
+
+    return run_chunks(evaluator, batch, allowance, callback, chunk, begin), solver
 
 
 def check_call(problem: Any, callback: Any) -> None:
@@ -89,11 +112,17 @@ def check_call(problem: Any, callback: Any) -> None:
 
 def _first_chunk(evaluator: Evaluator, solver: Solver | None) -> int:
     """Before the model has been seen, only the number of variables says what fits."""
-    designs = solver.starts if isinstance(solver, Local) else 64
-    return max(1, 2**22 // (designs * (200 + 8 * evaluator.space.size**2)))
+    size = evaluator.space.size
+    designs = solver.starts if isinstance(solver, Local) else 8
+    return max(
+        1,
+        PIECE[evaluator.device.type]
+        // 4
+        // (designs * (200 + 40 * size + 4 * len(evaluator.space.free) ** 2)),
+    )
 
 
-def default_solver(evaluator: Evaluator, instances: int) -> Solver:
+def default_solver(evaluator: Evaluator, instances: float) -> Solver:
     """The solver that the benchmarks show to be best for this kind of problem and batch."""
     space = evaluator.space
     if evaluator.simulation:
@@ -106,23 +135,20 @@ def default_solver(evaluator: Evaluator, instances: int) -> Solver:
     return Local(starts=max(2, min(32 if instances <= 64 else 8, 2**25 // (1 + cost))), rounds=24)
 
 
-def search(loop: Loop, solver: Solver, first: torch.Tensor, refine: bool) -> None:
+def search(gate: Gate, solver: Solver, first: Tensor, refine: bool) -> Steps[None]:
     """Runs the solver, then the refinement, on an open gate."""
-    gate, random = loop.gate, Streams(loop.gate.seeds)
     if gate.evaluator.traits.hopeless:
         return
-    budget, deadline = gate.budget, gate.deadline
+    budget, deadline, random = gate.budget, gate.deadline, Streams(gate.seeds)
     if refine and not isinstance(solver, Local):
         gate.budget -= int(min(REFINE_BUDGET * budget, REFINE_DESIGNS * gate.evaluator.replications))
         gate.deadline = time.perf_counter() * REFINE_TIME + deadline * (1 - REFINE_TIME)
-    promising = loop.run(solver.search(gate, first, random))
-    if promising is None:
-        return
-    if refine:
+    promising = yield from solver.search(gate, first, random)
+    if promising is not None and refine:
         gate.budget, gate.deadline, gate.refused = budget, deadline, None
-        loop.run(refine_designs(gate, promising, random))
-    elif gate.late or gate.remaining <= 0:
-        loop.ended = Status.DEADLINE if gate.late else Status.BUDGET
+        yield from refine_designs(gate, promising, random)
+    elif promising is not None:
+        gate.can_afford(gate.everyone())
 
 
 def describe(settings: Any) -> str:

@@ -37,14 +37,14 @@ class Model(NamedTuple):
 
 
 def surrogate_descent(
-    gate: Gate, x: Tensor, owner: Tensor, distance: float, difference: float
+    gate: Gate, x: Tensor, owner: Tensor, distance: float, difference: float, found: Evaluation | None = None
 ) -> Steps[Outcome]:
     """`difference` is the finite-difference step. Only a fine one can certify an optimum."""
     space, limits, free, count = gate.space, gate.limits, gate.space.free, len(owner)
     width, tolerance = space.width[free], limits.problem.relative
-    found, jacobian = linearize(gate, x, owner, gate.recall(x, owner), difference)
+    found, jacobian = linearize(gate, x, owner, found or gate.recall(x, owner), difference)
     curvatures = x.new_zeros(len(jacobian), len(free), len(free), count)
-    radius = x.new_full((count,), min(0.25, 8 * distance))
+    radius = x.new_full((count,), min(0.25, max(0.01, 8 * distance)))
     model = Model(x, jacobian * width, curvatures, radius, torch.zeros_like(found.residuals))
     rows, no = torch.arange(count, device=x.device), torch.zeros_like(owner, dtype=torch.bool)
     outcome = Outcome(x[free], model.penalties.clone(), found.rank.clone(), no, no.clone())

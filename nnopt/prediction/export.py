@@ -1,0 +1,140 @@
+"""A predictor as one ONNX graph: scaling, the network, the model, selection and the verdict."""
+
+import contextlib
+import io
+import logging
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnopt.files import replacing
+from nnopt.prediction.storage import Saved
+from nnopt.problem.definition import Problem
+from nnopt.problem.evaluator import Evaluator, Traits
+from nnopt.problem.limits import FEASIBLE_BELOW, Limits
+from nnopt.solvers.run import evaluating
+
+# The shares of a head's retreat at which the graph tries a design.
+RETREATS = torch.tensor([0.0, 0.25, 1.0], dtype=torch.float32)[:, None, None]
+
+
+class _Graph(torch.nn.Module):
+    def __init__(self, function: Callable[[Tensor], tuple[Tensor, ...]]) -> None:
+        super().__init__()
+        self.function = function
+
+    def forward(self, parameters: Tensor) -> tuple[Tensor, ...]:
+        return self.function(parameters.T)
+
+
+def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
+    try:
+        import onnxruntime  # noqa: F401
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise ImportError(
+            "exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder"
+        ) from error
+    device, old = torch.device("cpu"), saved.traits.limits
+    networks = saved.networks.to(device)
+    with evaluating(problem, device) as evaluator:
+        space, domain, limits = evaluator.space, networks.domain, Limits(problem, old.outputs, device)
+        limits.calibrate(old.typical.cpu(), old.spread)
+        evaluator.traits = Traits(limits, guarded=saved.traits.guarded)
+        shares = torch.rand(
+            len(domain.low), 7, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+        )
+        example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
+
+        def verified(parameters: Tensor) -> tuple[Tensor, Tensor]:
+            """The best of every head's design and of points along its retreat, all in one call of the model."""
+            outputs = networks(parameters.clamp(domain.low, domain.high))
+            unit = outputs[: space.size]
+            if networks.retreats:
+                unit = torch.addcmul(
+                    unit[:, None], outputs[space.size : 2 * space.size, None], RETREATS
+                ).flatten(1, 2)
+            count = unit.shape[1]
+            tiled = parameters.repeat(1, count)
+            x = networks.designs(space, unit.flatten(1), tiled)
+            inputs, found = evaluator.named(x, tiled)
+            rank = limits.judge(limits.stack(inputs | found)).rank
+            lowest, best = rank.unflatten(0, (count, -1)).min(0)
+            chosen = x.unflatten(1, (count, -1)).gather(1, best.expand(space.size, 1, -1))[:, 0]
+            return _as_values(evaluator, chosen), lowest < torch.tensor(FEASIBLE_BELOW, dtype=torch.float64)
+
+        def candidates(parameters: Tensor) -> tuple[Tensor]:
+            designs = _as_values(evaluator, networks.proposals(space, parameters))
+            return (designs.unflatten(0, (networks.heads, -1)).transpose(0, 1),)
+
+        model, obstacle = None, "a simulator"
+        if not evaluator.simulation:
+            try:
+                model = _convert(verified, example, ["x", "feasible"])
+            except Exception as error:  # the exporter and the runtime raise many kinds
+                obstacle = f"one that ONNX cannot express ({str(error.__cause__ or error).strip().splitlines()[0][:200]})"
+        note = "It gives `x`, and `feasible` as verified by the model inside the graph."
+        if model is None:
+            model = _convert(candidates, example, ["candidates"])
+            note = f"It gives only the raw, unverified `candidates`, because the model is {obstacle}."
+        model.doc_string = note
+        with replacing(path) as temporary:
+            temporary.write_bytes(model.SerializeToString())
+        if len(model.graph.output) == 1:
+            warnings.warn(f"{path}: {note}", stacklevel=3)
+        return note
+
+
+def _as_values(evaluator: Evaluator, codes: Tensor) -> Tensor:
+    """(n, D) in declaration order, with each Choice as its number or row of numbers."""
+    if not evaluator.space.tables:
+        return codes.T
+    values = evaluator.space.decode(codes).values()
+    return torch.cat(
+        [value.double().reshape(codes.shape[1], math.prod(value.shape[1:])) for value in values], 1
+    )
+
+
+def _convert(function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor, outputs: list[str]) -> Any:
+    """The ONNX model, once ONNX Runtime has reproduced PyTorch's answers with it at another batch size."""
+    import onnxruntime
+
+    with _quiet():
+        program = torch.onnx.export(
+            _Graph(function).eval(),
+            (example[:3],),
+            input_names=["parameters"],
+            output_names=outputs,
+            dynamic_shapes=({0: torch.export.Dim("N")},),
+            dynamo=True,
+            verbose=False,
+        )
+    assert program is not None
+    model = program.model_proto
+    # The exporter notes each node's source line, which would put the user's paths into the file.
+    for node in model.graph.node:
+        del node.metadata_props[:]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
+    for got, expected in zip(session.run(None, {"parameters": example.numpy()}), function(example.T)):
+        scale = float(expected.double().abs().max())
+        if np.isclose(got, expected.numpy(), rtol=0, atol=1e-2 * scale).mean() < 0.7:
+            raise RuntimeError("ONNX Runtime computes other values than PyTorch")
+    return model
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter talks at length about things that a user cannot act on."""
+    level = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(level)

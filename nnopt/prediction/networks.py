@@ -1,0 +1,150 @@
+"""The networks that map parameters to candidate designs, whichever method trained them."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.space import WIDE_RATIO, Space
+
+Layers = list[tuple[Tensor, Tensor]]  # weight (out, in) and bias (out, 1), in float32
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "logistic": torch.sigmoid,
+    "relu": torch.relu,
+    "silu": torch.nn.functional.silu,
+}
+
+
+def fresh_layers(sizes: Sequence[int], generator: torch.Generator) -> Layers:
+    def normal(*shape: int) -> Tensor:
+        return torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
+
+    return [
+        (normal(wide, narrow) / math.sqrt(narrow), 0.2 * normal(wide, 1))
+        for narrow, wide in zip(sizes, sizes[1:])
+    ]
+
+
+def hidden(layers: Layers, activations: Sequence[str], signal: Tensor) -> Tensor:
+    """What the last layer, which is linear, receives."""
+    for (weight, bias), activation in zip(layers, activations):
+        signal = ACTIVATIONS[activation](torch.addmm(bias, weight, signal))
+    return signal
+
+
+def forward(layers: Layers, activations: Sequence[str], signal: Tensor) -> Tensor:
+    return torch.addmm(layers[-1][1], layers[-1][0], hidden(layers, activations, signal))
+
+
+class Domain(NamedTuple):
+    """The range of parameters that was trained on. Each field is (P, 1)."""
+
+    low: Tensor
+    high: Tensor
+    gain: Tensor  # these two map the range onto [−1, 1]
+    offset: Tensor
+    logarithmic: Tensor | None
+
+    @staticmethod
+    def between(low: Tensor, high: Tensor) -> "Domain":
+        wide = (low > 0) & (high >= WIDE_RATIO * low)
+        bottom, top = (torch.where(wide, end.log(), end) for end in (low, high))
+        gain = torch.where(top > bottom, 2 / (top - bottom), 0)
+        return Domain(low, high, gain, -gain * (bottom + top) / 2, wide if wide.any() else None)
+
+    def scale(self, parameters: Tensor) -> Tensor:
+        if self.logarithmic is not None:
+            parameters = torch.where(self.logarithmic, parameters.log(), parameters)
+        return torch.addcmul(self.offset, parameters, self.gain).float()
+
+
+@dataclass
+class Networks:
+    """H heads in all. A head's outputs are a design in the unit cube, then its retreat if any, then a score.
+
+    Attributes:
+        stacks: the layers of each network. Heads are numbered through them in turn.
+        retreats: whether each head also gives a step back to a design well inside the limits.
+        shortlist: how many heads, by score, are worth an evaluation.
+        several_optima: whether training saw instances with more than one local optimum.
+        repair_suffices: whether some instances have no feasible design, and repair found one for all others.
+        plane: (D, D + P + 1), the projection of a design onto the linear equalities.
+        stored: (P + D, S), parameter sets above their known optima.
+    """
+
+    domain: Domain
+    stacks: list[Layers]
+    activations: tuple[str, ...]
+    heads: int
+    shortlist: int
+    retreats: bool = False
+    several_optima: bool = True
+    repair_suffices: bool = False
+    plane: Tensor | None = None
+    stored: Tensor | None = None
+
+    def __call__(self, parameters: Tensor) -> Tensor:
+        """(outputs of a head, H, N)."""
+        inputs = self.domain.scale(parameters)
+        outputs = [forward(layers, self.activations, inputs) for layers in self.stacks]
+        if len(outputs) > 1:
+            return torch.stack(outputs, 1)
+        return outputs[0].unflatten(0, (-1, self.heads))
+
+    def shortlisted(self, outputs: Tensor, count: int) -> Tensor:
+        """The `count` heads with the highest scores, best first."""
+        if self.heads == 1 or len(self.stacks) > 1:
+            return outputs[:, :count]
+        return outputs.gather(1, outputs[-1].topk(count, 0).indices.expand(outputs.shape[0], -1, -1))
+
+    def designs(self, space: Space, unit: Tensor, parameters: Tensor) -> Tensor:
+        """Allowed designs (D, n), for points of the unit cube (D, n) and their parameters (P, n)."""
+        x = space.from_unit(unit)
+        if self.plane is None:
+            return x
+        return (self.plane @ torch.cat([x, parameters, torch.ones_like(x[:1])])).clamp(space.low, space.high)
+
+    def proposals(self, space: Space, parameters: Tensor) -> Tensor:
+        """Every head's design, (D, H·N)."""
+        unit = self(parameters)[: space.size].flatten(1)
+        return self.designs(
+            space, unit, parameters if self.plane is None else parameters.repeat(1, self.heads)
+        )
+
+    def to(self, device: torch.device) -> "Networks":
+        stacks = [[(weight.to(device), bias.to(device)) for weight, bias in layers] for layers in self.stacks]
+        plane, stored = (
+            None if tensor is None else tensor.to(device) for tensor in (self.plane, self.stored)
+        )
+        domain = Domain.between(self.domain.low.to(device), self.domain.high.to(device))
+        return replace(self, domain=domain, stacks=stacks, plane=plane, stored=stored)
+
+    def on(self, domain: Domain) -> "Networks":
+        """A copy that is the same function of the parameters, written in another range's scaling."""
+        ratio = torch.where(domain.gain > 0, self.domain.gain / domain.gain, 0)
+        shift = (self.domain.offset - ratio * domain.offset).float()
+        stacks = [
+            [(weight * ratio.T.float(), bias + weight @ shift), *((w.clone(), b.clone()) for w, b in rest)]
+            for (weight, bias), *rest in self.stacks
+        ]
+        return replace(self, domain=domain, stacks=stacks)
+
+    def recall(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """For each parameter set, whether it is stored, and if so its optimum."""
+        assert self.stored is not None
+        known, optima = self.stored[: len(parameters)], self.stored[len(parameters) :]
+
+        def key(columns: Tensor) -> Tensor:
+            # Summed row by row, so that a column's key cannot depend on the batch around it.
+            return sum(
+                (row * math.sqrt(2 + i) for i, row in enumerate(columns * self.domain.gain)), columns[0] * 0
+            )
+
+        keys, order = key(known).sort()
+        nearest = order[torch.searchsorted(keys, key(parameters)).clamp(max=len(keys) - 1)]
+        return (known[:, nearest] == parameters).all(0), optima[:, nearest]

@@ -1,0 +1,191 @@
+"""How good a predictor is, measured on parameter sets that it was not trained on."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnopt.prediction.center_boundary import is_center
+from nnopt.prediction.labels import Labeler, Labels
+from nnopt.prediction.networks import Networks
+from nnopt.problem.batches import columns
+
+
+@dataclass(frozen=True)
+class Quality:
+    """Of one way to predict, over the instances that have a feasible design.
+
+    A gap is (f − f*) / |f*|, or over max(1, |f*|) if the optima reach or cross 0. Gaps are those of the
+    feasible answers. Time and evaluations are per query, in a batch.
+    """
+
+    feasible_share: float = math.nan
+    mean_gap: float = math.nan
+    median_gap: float = math.nan
+    p99_gap: float = math.nan
+    worst_gap: float = math.nan
+    seconds: float = math.nan
+    evaluations: float = math.nan
+
+
+@dataclass(frozen=True)
+class Report:
+    """f* is the best that the default solver, the predictor or the user's table gave. Unmeasured is NaN.
+
+    Attributes:
+        instances: how many were measured; `solvable` of them have a feasible design.
+        raw, refined: `predict` with `refine=False` and with `refine=True`.
+        break_even: the refined queries after which training has cost less time than solving each would.
+        center_share: of `CenterBoundary`'s samples, those whose optimum is on no bound.
+        details: for plots, and not saved: parameters, true and predicted designs, and raw gaps.
+    """
+
+    instances: int = 0
+    solvable: int = 0
+    raw: Quality = Quality()
+    refined: Quality = Quality()
+    solver_seconds: float = math.nan
+    solver_evaluations: float = math.nan
+    training_seconds: float = math.nan
+    training_evaluations: int = 0
+    break_even: float = math.nan
+    center_share: float = math.nan
+    details: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {
+            name: vars(value) if isinstance(value, Quality) else value for name, value in vars(self).items()
+        }
+        return {name: value for name, value in fields.items() if name != "details"}
+
+    @staticmethod
+    def from_dict(fields: dict[str, Any]) -> "Report":
+        return Report(**fields | {name: Quality(**fields[name]) for name in ("raw", "refined")})
+
+    def __str__(self) -> str:
+        if not self.solvable:
+            return "Not measured: training was cut short, or no held-out instance had a feasible design."
+        header = (
+            "",
+            "feasible",
+            "mean gap",
+            "median gap",
+            "99% gap",
+            "worst gap",
+            "time/query",
+            "evaluations",
+        )
+        lines = [
+            f"Measured on {self.instances:,} new instances, {self.solvable:,} of them solvable:",
+            _row(*header),
+        ]
+        for name, quality in (("raw", self.raw), ("refined", self.refined)):
+            gaps = (
+                f"{gap:.1e}"
+                for gap in (quality.mean_gap, quality.median_gap, quality.p99_gap, quality.worst_gap)
+            )
+            lines.append(
+                _row(
+                    name,
+                    f"{quality.feasible_share:.2%}",
+                    *gaps,
+                    _time(quality.seconds),
+                    f"{quality.evaluations:.1f}",
+                )
+            )
+        lines.append(_row("solver", *[""] * 5, _time(self.solver_seconds), f"{self.solver_evaluations:.1f}"))
+        paid = (
+            f"pays for itself after {self.break_even:,.0f} refined queries"
+            if self.break_even < math.inf
+            else "does not pay for itself"
+        )
+        lines.append(
+            f"Training took {self.training_seconds:.1f} s and {self.training_evaluations:,} evaluations, and {paid}."
+        )
+        if not math.isnan(self.center_share):
+            lines.append(f"Center samples: {self.center_share:.1%}.")
+        return "\n".join(lines)
+
+
+def _row(name: str, *cells: str) -> str:
+    return f"  {name:8}" + "".join(f"{cell:>12}" for cell in cells)
+
+
+def _time(seconds: float) -> str:
+    return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
+
+
+def measure(
+    labeler: Labeler, networks: Networks, parameters: Tensor, known: Labels | None
+) -> tuple[Report, Labels]:
+    """The report, and the best designs that were found for `parameters`. `known` are the user's for them."""
+
+    def timed(run: Callable[[], Labels]) -> tuple[Labels, float]:
+        began = time.perf_counter()
+        labels = run()
+        return labels, (time.perf_counter() - began) / max(1, labels.size)
+
+    space, left = labeler.evaluator.space, 1 - labeler.spent()
+    until = 1 - 0.35 * left
+    solved, solver_seconds = timed(
+        lambda: labeler.in_portions(parameters, until, lambda part: labeler.solve(part, until), 60)
+    )
+    raw, raw_seconds = timed(
+        lambda: labeler.predict(solved.parameters, 1 - 0.25 * left, networks, refine=False)
+    )
+    refined, refined_seconds = timed(lambda: labeler.predict(raw.parameters, 1, networks, refine=True))
+    first = torch.arange(refined.size, device=space.device)
+    best = solved = columns(solved, first)
+    raw = columns(raw, first)
+    for other in (raw, refined, *([] if known is None else [columns(known, first)])):
+        best = Labels(*(torch.where(other.rank < best.rank, new, old) for new, old in zip(other, best)))
+    optima = best.rank[best.feasible]
+    if not len(optima):
+        return Report(instances=best.size), best
+    scale = optima.abs().clamp(
+        min=1
+        if optima.min() * optima.max() <= 0
+        or optima.abs().median() < 1e-9 * labeler.evaluator.traits.limits.spread
+        else 0
+    )
+
+    def gaps(found: Labels) -> Tensor:
+        return ((found.rank[best.feasible] - optima) / scale).where(found.feasible[best.feasible], math.nan)
+
+    def quality(found: Labels, seconds: float) -> Quality:
+        gap = gaps(found)
+        spread = [gap.nanmean(), *gap.nanquantile(gap.new_tensor([0.5, 0.99, 1]))]
+        return Quality(
+            float(gap.isfinite().double().mean()),
+            *map(float, spread),
+            seconds=seconds,
+            evaluations=float(found.evaluations.double().mean()),
+        )  # type: ignore[misc]
+
+    training_seconds, saving = time.perf_counter() - labeler.allowance.began, solver_seconds - refined_seconds
+    stored = networks.stored
+    report = Report(
+        instances=best.size,
+        solvable=len(optima),
+        raw=quality(raw, raw_seconds),
+        refined=quality(refined, refined_seconds),
+        solver_seconds=solver_seconds,
+        solver_evaluations=float(solved.evaluations.double().mean()),
+        training_seconds=training_seconds,
+        training_evaluations=labeler.used,
+        break_even=training_seconds / saving if saving > 0 else math.inf,
+        center_share=math.nan
+        if stored is None
+        else float(is_center(space, stored[len(parameters) :]).double().mean()),
+        details={
+            "parameters": best.parameters[:, best.feasible],
+            "optimal": best.x[:, best.feasible],
+            "predicted": raw.x[:, best.feasible],
+            "gap": gaps(raw),
+        },
+    )
+    return report, best

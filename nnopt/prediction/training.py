@@ -1,0 +1,187 @@
+"""`train`: from a problem to a measured `Predictor`."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnopt.prediction.center_boundary import CenterBoundary
+from nnopt.prediction.fingerprint import Fingerprint
+from nnopt.prediction.labels import Labeler, Labels
+from nnopt.prediction.multi_head import MultiHead
+from nnopt.prediction.networks import Domain, Networks
+from nnopt.prediction.predictor import Predictor
+from nnopt.prediction.report import Report, measure
+from nnopt.prediction.storage import Saved
+from nnopt.problem.batches import columns
+from nnopt.problem.checks import as_device, check_count
+from nnopt.problem.definition import Problem
+from nnopt.problem.evaluator import Evaluator
+from nnopt.problem.table import by_name
+from nnopt.solvers.loop import Callback
+from nnopt.solvers.result import Interrupted
+from nnopt.solvers.run import Allowance, evaluating
+from nnopt.solvers.solve import check_call, describe
+
+SIMULATOR_BUDGET = 20_000
+LEAST_BUDGET = 100
+REPORTED = 1000
+# The user's samples stand for a range this much wider, within the declared one.
+SAMPLE_SLACK = 0.1
+
+
+def train(
+    problem: Problem,
+    method: MultiHead | CenterBoundary | None = None,
+    *,
+    samples: Any = None,
+    optima: Any = None,
+    init: Predictor | None = None,
+    budget: int | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+    callback: Callback | None = None,
+) -> Predictor:
+    """Learns the map from a problem's parameters to its optimum.
+
+    Args:
+        method: `MultiHead()`, which is the default, or `CenterBoundary()`.
+        samples: the user's own parameter sets, as a dict or DataFrame; or how many to draw.
+        optima: the known designs for `samples`, which are then not solved again.
+        init: a predictor for the same problem to continue from, such as after its ranges have moved.
+        budget: the most rows that the model receives in all. For a simulator the default is 20,000 designs.
+        seconds: a deadline, over which the work is spread.
+        callback: gets a `Progress` now and then, and may return True to stop.
+    """
+    allowance, device = Allowance.read(budget, seconds), as_device(device)
+    check_call(problem, callback)
+    check_count(seed, "seed", 0)
+    method = _checked_method(problem, method, init, budget)
+    with evaluating(problem, device) as evaluator:
+        if evaluator.simulation and budget is None and seconds is None:
+            allowance.budget = SIMULATOR_BUDGET * evaluator.replications
+        own, designs = _read_table(evaluator, samples, optima)
+        labeler = Labeler(evaluator, _domain(evaluator, own), allowance, seed, callback)
+        if init is not None:
+            init.saved.fingerprint.check_declaration(evaluator, "`init`")
+            init.saved.fingerprint.check_values(evaluator, init.saved.traits.limits, "`init`")
+            labeler.used += init.saved.fingerprint.x.shape[1]
+        if isinstance(samples, int):
+            check_count(samples, "samples")
+            method = (
+                replace(method, labels=samples)
+                if isinstance(method, MultiHead)
+                else replace(method, samples=samples)
+            )
+        given, known, unseen = _hold_out(labeler, own, designs)
+        networks, interrupted = method.fit(labeler, given, init and init.saved.networks.to(device))
+        fingerprint, report = Fingerprint.take(labeler), Report()
+        try:
+            if not interrupted and not labeler.stopped and unseen.shape[1]:
+                report, best = measure(labeler, networks, unseen[:, : _reported(evaluator)], known)
+                if own is not None and networks.stored is not None:
+                    _store_held_out(labeler, networks, unseen, best if known is None else known)
+        except KeyboardInterrupt:
+            interrupted = True
+        predictor = Predictor(
+            problem, Saved(networks, evaluator.traits, fingerprint, describe(method), report)
+        )
+    if interrupted:
+        raise Interrupted(predictor)
+    return predictor
+
+
+def _checked_method(
+    problem: Problem, method: Any, init: Any, budget: int | None
+) -> MultiHead | CenterBoundary:
+    if not problem.parameters:
+        raise ValueError(
+            "a predictor needs a problem with parameters, and this one has none; use nnopt.solve"
+        )
+    if not isinstance(method, MultiHead | CenterBoundary | None):
+        raise TypeError(f"method must be MultiHead(), CenterBoundary() or None, got {method!r:.80}")
+    if not isinstance(init, Predictor | None):
+        raise TypeError(f"init must be a Predictor, got {init!r:.80}")
+    if budget is not None:
+        check_count(budget, "the budget for training", LEAST_BUDGET)
+    method = method or (CenterBoundary() if init and init.saved.networks.stored is not None else MultiHead())
+    if init and not init.saved.method.startswith(type(method).__name__):
+        raise ValueError(
+            f"init was trained by {init.saved.method}, so {type(method).__name__} cannot continue it"
+        )
+    return method
+
+
+def _read_table(evaluator: Evaluator, samples: Any, optima: Any) -> tuple[Tensor | None, Tensor | None]:
+    problem = evaluator.problem
+    if samples is None or isinstance(samples, int):
+        if optima is not None:
+            raise ValueError("optima need the parameter sets that they belong to: give samples as well")
+        return None, None
+    own, _ = evaluator.parameter_space.read(by_name(samples, problem.parameters), "parameter")
+    if own.shape[1] < 2:
+        raise ValueError(f"samples must hold at least 2 parameter sets, got {own.shape[1]}")
+    if optima is None:
+        return own, None
+    named = by_name(optima, problem.variables)
+    designs, _ = evaluator.space.read(named, "optimum")
+    if missing := problem.variables.keys() - named.keys():
+        raise ValueError(f"optima must give every variable, but lack {sorted(missing)}")
+    if designs.shape[1] != own.shape[1]:
+        raise ValueError(
+            f"optima must have one design for each of the {own.shape[1]} samples, got {designs.shape[1]}"
+        )
+    # Other solvers' answers may lie a rounding error beyond a bound.
+    space, inside = evaluator.space, designs.clamp(evaluator.space.low, evaluator.space.high)
+    space.check_inside(designs.where((designs - inside).abs() > 1e-6 * space.width, inside), "optimum")
+    return own, inside
+
+
+def _domain(evaluator: Evaluator, own: Tensor | None) -> Domain:
+    space = evaluator.parameter_space
+    if own is None:
+        return Domain.between(space.low, space.high)
+    low, high = own.aminmax(dim=1, keepdim=True)
+    slack = torch.where(space.discrete, 0, SAMPLE_SLACK * (high - low))
+    return Domain.between(
+        (low - slack).maximum(space.low.minimum(low)), (high + slack).minimum(space.high.maximum(high))
+    )
+
+
+def _hold_out(
+    labeler: Labeler, own: Tensor | None, designs: Tensor | None
+) -> tuple[Labels | None, Labels | None, Tensor]:
+    """The user's labels to train on and to measure on, and the parameter sets to measure on."""
+    if own is None:
+        return None, None, labeler.draw(REPORTED)
+    order = labeler.uniform(own.shape[1]).argsort()
+    held = min(REPORTED, len(order) // 10)
+    labeler.samples = own[:, order[held:]]
+    if designs is None:
+        return None, None, own[:, order[:held]]
+    table = labeler.verify(own[:, order], designs[:, order], 0.7)
+    positions = torch.arange(table.size, device=own.device)
+    held = min(held, table.size // 2)
+    # A table in print is rounded, so a design in it that just misses a limit is still worth learning.
+    found = labeler.evaluator.traits.limits.judge(table.values)
+    close = (labeler.evaluator.traits.limits.shortfall(found) < 1e-3) & (found.rank < torch.inf)
+    lenient = table._replace(rank=torch.where(close, found.objective, table.rank))
+    return columns(lenient, positions[held:]), columns(table, positions[:held]), table.parameters[:, :held]
+
+
+def _reported(evaluator: Evaluator) -> int:
+    """As many instances as the default solver gets through in a few seconds."""
+    if evaluator.simulation or evaluator.space.orders or len(evaluator.space.stepped):
+        return 200
+    return int(max(20, min(REPORTED, 3e7 / (evaluator.traits.footprint * len(evaluator.space.free) + 1) / 4)))
+
+
+def _store_held_out(labeler: Labeler, networks: Networks, unseen: Tensor, best: Labels) -> None:
+    """Once measured on, the held-out samples join the stored optima."""
+    if best.size < unseen.shape[1] and labeler.spent() < 1:
+        best = best.joined(labeler.solve(unseen[:, best.size :], 1))
+    best = best.where(best.feasible)
+    assert networks.stored is not None
+    networks.stored = torch.cat([networks.stored, torch.cat([best.parameters, best.x])], 1)
