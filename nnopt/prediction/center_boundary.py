@@ -13,7 +13,6 @@ from torch import Tensor
 from nnopt.prediction.labels import Labeler, Labels, solvable
 from nnopt.prediction.networks import ACTIVATIONS, Layers, Networks, forward, fresh_layers
 from nnopt.problem.checks import check_count, check_option
-from nnopt.problem.space import Space
 
 # A set with less than this share of the samples is too small for a network of its own.
 TINY = 0.02
@@ -73,7 +72,7 @@ class CenterBoundary:
             until = 0.85 if labeler.allowance.deadline == float("inf") else 0.5
             given = labeler.in_portions(parameters, until, lambda part: labeler.solve(part, until), 100)
         labels = solvable(given)
-        center = is_center(space, labels.x)
+        center = space.inside(labels.x)
         divided = self.split and TINY <= center.double().mean() <= 1 - TINY
         sets = (
             {"center": labels.where(center), "boundary": labels.where(~center)}
@@ -137,11 +136,6 @@ class CenterBoundary:
             labeler.tell({f"loss/training/{name}": error, f"loss/validation/{name}": held_error})
             if damping >= 1e8 or idle >= PATIENCE or labeler.stopped or (timed and labeler.spent() >= until):
                 return
-
-
-def is_center(space: Space, x: Tensor) -> Tensor:
-    """Whether each design has no variable on a bound. Fixed variables do not count."""
-    return ((torch.minimum(x - space.low, space.high - x) > 1e-7 * space.width) | (space.width == 0)).all(0)
 
 
 def normal_equations(

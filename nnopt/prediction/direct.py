@@ -13,7 +13,7 @@ from nnopt.prediction.networks import Networks
 # The share of bold designs that may need repair. Fewer would cost objective in all the others.
 BROKEN = 0.35
 # A retreat aims this many typical violations inside, and is penalized this many times harder.
-CAUTION_MARGIN, CAUTION_PENALTY = 6.0, 20.0
+CAUTION_MARGIN, CAUTION_PENALTY = 10.0, 20.0
 ADAPTATION = 0.01
 
 
@@ -29,15 +29,12 @@ class DirectLoss:
         share = (BROKEN / (binding * self.adjustable).sum()).clamp(0.06, BROKEN)
         self.allowed = share * binding.clamp(min=0.004)
         self.penalty = torch.full_like(self.unit, 2.0)
-        if networks.plane is not None:
-            self.penalty[len(self.penalty) - limits.linear_equalities :] = 0
         self.depth = torch.full_like(self.unit, 1e-3)  # the mean of a limit's violations
 
     def gradient(self, unit: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """For bold designs and then any cautious ones, (D, B) or (D, 2B): the loss's gradient, and its mean."""
+        """For bold designs, then cautious ones for the first few parameters, (D, B + C): the loss's gradient, and its mean."""
         evaluator, limits, count = self.labeler.evaluator, self.limits, parameters.shape[1]
-        copies = unit.shape[1] // count
-        parameters = parameters.tile(1, copies)
+        parameters = torch.cat([parameters, parameters[:, : unit.shape[1] - count]], 1)
         self.labeler.used += unit.shape[1]
         with torch.enable_grad():
             # Staying a hair inside makes the gradient independent of how `clamp` treats its ends.
@@ -45,33 +42,23 @@ class DirectLoss:
             found = limits.judge(
                 evaluator.values(self.networks.designs(evaluator.space, inside, parameters), parameters)
             )
-            excess = (limits.excess(found.residuals) / self.unit).view(limits.count, copies, count)
+            bold, cautious = (limits.excess(found.residuals) / self.unit).tensor_split([count], 1)
             objective = found.objective / found.objective.detach().abs().clamp(min=self.floor)
-            loss = objective.sum() + (self.penalty * excess[:, 0].relu()).sum()
-            if copies > 1:
-                margin = CAUTION_MARGIN * self.depth
-                loss = (
-                    loss
-                    + (
-                        CAUTION_PENALTY * self.adjustable * self.penalty * (excess[:, 1] + margin).relu()
-                    ).sum()
-                )
+            caution = CAUTION_PENALTY * self.adjustable * (cautious + CAUTION_MARGIN * self.depth).relu()
+            loss = objective.sum() + (self.penalty[:, 0] * (bold.relu().sum(1) + caution.sum(1))).sum()
             (gradient,) = (
                 torch.autograd.grad(loss, inside, materialize_grads=True)
                 if loss.requires_grad
                 else (0 * inside,)
             )
-        violation = excess[:, 0].detach().nan_to_num(0, 0, 0).relu()
+        violation = bold.detach().nan_to_num(0, 0, 0).relu()
         broken = (violation > 0).double().mean(1, keepdim=True)
         change = (ADAPTATION * (broken / self.allowed - 1).clamp(max=3)).exp()
         self.penalty = torch.where(self.adjustable, (self.penalty * change).clamp(1e-2, 1e3), self.penalty)
         self.depth += 0.1 * (violation.mean(1, keepdim=True) - broken * self.depth)
         # Beyond a bound only a pull back inside counts. Outliers are clipped, lest they swamp the rest.
-        gradient = (
-            gradient.nan_to_num(0, 0, 0)
-            .where((unit - inside).sign() * gradient >= 0, 0)
-            .view(-1, copies, count)
-        )
-        norms = gradient.square().sum(0).sqrt()
-        gradient = gradient * (30 * norms.mean(1, keepdim=True) / (norms + 1e-300)).clamp(max=1)
-        return gradient.flatten(1).float(), violation.sum(0).mean()
+        gradient = gradient.nan_to_num(0, 0, 0).where((unit - inside).sign() * gradient >= 0, 0)
+        for part in gradient.tensor_split([count], 1):
+            norms = part.square().sum(0).sqrt()
+            part *= (30 * norms.mean() / (norms + 1e-300)).clamp(max=1)
+        return gradient.float(), violation.sum(0).mean()

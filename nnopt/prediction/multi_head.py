@@ -13,7 +13,7 @@ from torch import Tensor
 from nnopt.prediction.calibration import calibrate, find_plane, with_heads
 from nnopt.prediction.direct import DirectLoss
 from nnopt.prediction.labels import Labeler, Labels, solvable
-from nnopt.prediction.networks import Layers, Networks, fresh_layers, hidden
+from nnopt.prediction.networks import Layers, Networks, axis_waves, fresh_layers, hidden
 from nnopt.prediction.soap import Soap
 from nnopt.problem.batches import columns, take
 from nnopt.problem.checks import check_count, check_option
@@ -21,12 +21,13 @@ from nnopt.solvers.local import Local
 
 HEADS = 12
 BATCH = 512
-RATE = 3e-3
+RATE = 5e-3
+FREQUENCIES = (5, 15, 40)  # in radians over half of a parameter's range
 # The shares of the steps after which more labels are made, and from which the objective is learned directly.
 MINING = (0.1, 0.25, 0.5)
 DIRECT_FROM = 0.25
 # Work, in estimated seconds on one core. Estimates stand in for the clock, so that a seed gives one result.
-LABEL_WORK, FIT_WORK = 24.0, 45.0
+LABEL_WORK, FIT_WORK = 20.0, 36.0
 # The share of a budget or deadline that is kept for calibration and the report.
 RESERVE = 0.12
 
@@ -72,7 +73,7 @@ class MultiHead:
             labels, torch.arange(min(labels.size, 24 if evaluator.simulation else 256), device=space.device)
         )
         several = labeler.has_several_optima(probed, labeler.spent() + 0.04)
-        plan = self._plan(labeler, several, bool(pilot.feasible.all()), given is not None)
+        plan = self._plan(labeler, several, pilot, given is not None)
         networks = self._networks(labeler, labels, plan, several, init)
         trainer = Fitting(labeler, networks, plan, labels)
         try:
@@ -95,13 +96,13 @@ class MultiHead:
         parameters = labeler.draw(count) if labeler.samples is None else labeler.samples[:, :count]
         return labeler.in_portions(parameters, 0.15, lambda part: labeler.solve(part, 0.3), 40)
 
-    def _plan(self, labeler: Labeler, several: bool, all_solvable: bool, given: bool) -> "Plan":
+    def _plan(self, labeler: Labeler, several: bool, pilot: Labels, given: bool) -> "Plan":
         evaluator, traits = labeler.evaluator, labeler.evaluator.traits
         size, free, costly = evaluator.space.size, len(evaluator.space.free), evaluator.simulation is not None
         roomy = several or size + evaluator.parameter_space.size > 16
-        layers = self.layers if self.layers is not None else (192,) * 3 if roomy and not costly else (96,) * 3
-        step_work = 6e-4 + 1.1e-8 * sum(width**2 for width in layers) + 1e-6 * size
-        direct_work = 6e-4 + 2e-6 * traits.footprint
+        layers = self.layers if self.layers is not None else (128,) * 3 if roomy and not costly else (96,) * 3
+        step_work = 4e-4 + 3.5e-8 * sum(width**2 for width in layers) + 6e-6 * size
+        direct_work = 6e-4 + 3e-6 * traits.footprint
         useful = not costly and free > 0 and traits.limits.count > 0
         affordable = labeler.allowance.budget > 2e6 and direct_work < 0.02
         learn_from = self.learn_from or ("both" if useful and affordable else "labels")
@@ -114,10 +115,16 @@ class MultiHead:
         )
         label_work = iteration * (60 if several else 8) * (30 if len(evaluator.space.stepped) else 1)
         count = (
-            10**5 if costly else int(max(200, min(150_000 if several else 30_000, LABEL_WORK / label_work)))
+            10**5 if costly else int(max(200, min(100_000 if several else 30_000, LABEL_WORK / label_work)))
         )
-        # With one optimum everywhere, fresh unlabeled instances teach as much as labeled ones, and never repeat.
-        unlabeled = learn_from == "objective" or (learn_from == "both" and all_solvable and not several)
+        # With many parameters labels are soon overfitted, while unlabeled instances never repeat. But they
+        # lead astray unless each has one optimum, and any equalities are met by construction.
+        limits = traits.limits
+        exact = not limits.equalities and (
+            not limits.linear_equalities or evaluator.space.inside(pilot.x).all()
+        )
+        safe = bool(exact and pilot.feasible.all()) and not several and evaluator.parameter_space.size > 12
+        unlabeled = learn_from == "objective" or (learn_from == "both" and safe)
         count = 0 if given else self.labels or (min(count, 4000) if unlabeled else count)
         steps = self.steps or min(steps, 6000 if costly else 24_000)
         return Plan(self.heads or (HEADS if several else 1), layers, steps, count, learn_from, unlabeled)
@@ -136,9 +143,16 @@ class MultiHead:
             )
         size = evaluator.space.size
         retreats = plan.learn_from != "labels" and not limits.equalities and not bool(limits.equality.all())
-        layers = fresh_layers(
-            [len(domain.low), *plan.layers, (size * (1 + retreats) + 1) * plan.heads], labeler.generator
+        waves = (
+            axis_waves(len(domain.low), FREQUENCIES, evaluator.device)
+            if several and len(domain.low) <= 12
+            else None
         )
+        inputs = len(domain.low) + (0 if waves is None else len(waves))
+        layers = fresh_layers(
+            [inputs, *plan.layers, (size * (1 + retreats) + 1) * plan.heads], labeler.generator
+        )
+        layers[0][0][:, len(domain.low) :] *= 0.2
         weight, bias = layers[-1]
         weight *= 0.05
         # Each head begins at one of the labels.
@@ -154,6 +168,7 @@ class MultiHead:
             plan.heads,
             retreats,
             several,
+            waves=waves,
             plane=find_plane(labeler, labels),
         )
 
@@ -190,7 +205,7 @@ class Fitting:
         self.validation = self.validation.joined(new.where(held))
         self.labels = new.where(~held) if replacing else self.labels.joined(new.where(~held))
         self.inputs, self.targets = (
-            self.networks.domain.scale(self.labels.parameters),
+            self.networks.inputs(self.labels.parameters),
             self.space.to_unit(self.labels.x).float(),
         )
 
@@ -225,7 +240,8 @@ class Fitting:
             done = max(done, step / plan.steps, fitting / (fitting + max(left, 0)) if fitting else 0)
             if step % 100 == 0 and labeler.callback:
                 held = self.validation if self.validation.size else self.labels
-                outputs = self.networks(held.parameters[:, :2000])[: self.space.size]
+                outputs = self.space.to_unit(self.networks.proposals(self.space, held.parameters[:, :2000]))
+                outputs = outputs.unflatten(1, (self.networks.heads, -1))
                 metrics["loss/validation"] = (
                     self._distances(outputs, self.space.to_unit(held.x[:, :2000])).amin(0).mean()
                 )
@@ -275,7 +291,7 @@ class Fitting:
         unlabeled = direct is not None and self.plan.unlabeled
         rows = labeler.pick(self.labels.size, BATCH)
         parameters = labeler.draw(BATCH) if unlabeled else take(self.labels.parameters, rows)
-        inputs = networks.domain.scale(parameters) if unlabeled else take(self.inputs, rows)
+        inputs = networks.inputs(parameters) if unlabeled else take(self.inputs, rows)
         with torch.enable_grad():
             layers = [
                 (weight.detach().requires_grad_(), bias.detach().requires_grad_())
@@ -289,20 +305,28 @@ class Fitting:
                 distances = self._distances(unit, take(self.targets, rows))
                 nearest, winner = distances.min(0)
                 metrics["loss/training"] = nearest.mean().detach()
-                loss = nearest.mean() * (1 if direct is None else T_["lw"]) + sharing * distances.mean()
+                loss = nearest.mean() * (1 if direct is None else 0.1) + sharing * distances.mean()
             elif heads > 1:
                 winner = self._best_heads(unit.detach(), parameters)
             if heads > 1:
                 scores = torch.addmm(bias[-heads:], weight[-heads:], features)
-                loss = loss + T_["ce"] * torch.nn.functional.cross_entropy(scores.T, winner)
+                loss = loss + 0.002 * torch.nn.functional.cross_entropy(scores.T, winner)
             if direct is not None:
                 chosen = winner.expand(size, 1, -1)
                 designs = unit.gather(1, chosen)[:, 0]
                 if networks.retreats:
                     # A retreat is read off the features without shaping them: its loss is too spiky for that.
-                    steps = torch.addmm(bias[bold : 2 * bold], weight[bold : 2 * bold], features.detach())
+                    few = slice(BATCH // 4)
+                    steps = torch.addmm(
+                        bias[bold : 2 * bold], weight[bold : 2 * bold], features.detach()[:, few]
+                    )
                     designs = torch.cat(
-                        [designs, designs.detach() + steps.view_as(unit).gather(1, chosen)[:, 0]], 1
+                        [
+                            designs,
+                            designs.detach()[:, few]
+                            + steps.view(size, heads, -1).gather(1, chosen[..., few])[:, 0],
+                        ],
+                        1,
                     )
                 gradient, metrics["loss/violation"] = direct.gradient(designs.detach(), parameters)
                 loss = loss + (designs * gradient).sum() / BATCH
@@ -320,6 +344,3 @@ class Fitting:
             .view(unit.shape[1:])
             .argmin(0)
         )
-
-
-T_ = dict(lw=0.1, ce=0.003)

@@ -30,6 +30,14 @@ def fresh_layers(sizes: Sequence[int], generator: torch.Generator) -> Layers:
     ]
 
 
+def axis_waves(count: int, frequencies: Sequence[float], device: torch.device) -> Tensor:
+    """Rows of frequencies and a phase, (K, P + 1): a sine and a cosine of each scaled parameter."""
+    rows = torch.cat(
+        [frequency * torch.eye(count, dtype=torch.float32, device=device) for frequency in frequencies]
+    )
+    return torch.cat([torch.nn.functional.pad(rows, (0, 1), value=phase) for phase in (0, math.pi / 2)])
+
+
 def hidden(layers: Layers, activations: Sequence[str], signal: Tensor) -> Tensor:
     """What the last layer, which is linear, receives."""
     for (weight, bias), activation in zip(layers, activations):
@@ -73,6 +81,7 @@ class Networks:
         shortlist: how many heads, by score, are worth an evaluation.
         several_optima: whether training saw instances with more than one local optimum.
         repair_suffices: whether some instances have no feasible design, and repair found one for all others.
+        waves: see `axis_waves`. They are extra inputs, without which narrow branches are never learned.
         plane: (D, D + P + 1), the projection of a design onto the linear equalities.
         stored: (P + D, S), parameter sets above their known optima.
     """
@@ -85,12 +94,19 @@ class Networks:
     retreats: bool = False
     several_optima: bool = True
     repair_suffices: bool = False
+    waves: Tensor | None = None
     plane: Tensor | None = None
     stored: Tensor | None = None
 
+    def inputs(self, parameters: Tensor) -> Tensor:
+        scaled = self.domain.scale(parameters)
+        if self.waves is None:
+            return scaled
+        return torch.cat([scaled, torch.addmm(self.waves[:, -1:], self.waves[:, :-1], scaled).sin()])
+
     def __call__(self, parameters: Tensor) -> Tensor:
         """(outputs of a head, H, N)."""
-        inputs = self.domain.scale(parameters)
+        inputs = self.inputs(parameters)
         outputs = [forward(layers, self.activations, inputs) for layers in self.stacks]
         if len(outputs) > 1:
             return torch.stack(outputs, 1)
@@ -118,21 +134,26 @@ class Networks:
 
     def to(self, device: torch.device) -> "Networks":
         stacks = [[(weight.to(device), bias.to(device)) for weight, bias in layers] for layers in self.stacks]
-        plane, stored = (
-            None if tensor is None else tensor.to(device) for tensor in (self.plane, self.stored)
+        waves, plane, stored = (
+            None if t is None else t.to(device) for t in (self.waves, self.plane, self.stored)
         )
         domain = Domain.between(self.domain.low.to(device), self.domain.high.to(device))
-        return replace(self, domain=domain, stacks=stacks, plane=plane, stored=stored)
+        return replace(self, domain=domain, stacks=stacks, waves=waves, plane=plane, stored=stored)
 
     def on(self, domain: Domain) -> "Networks":
         """A copy that is the same function of the parameters, written in another range's scaling."""
         ratio = torch.where(domain.gain > 0, self.domain.gain / domain.gain, 0)
         shift = (self.domain.offset - ratio * domain.offset).float()
+
+        def rescaled(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
+            direct, rest = weight[:, : len(ratio)], weight[:, len(ratio) :]
+            return torch.cat([direct * ratio.T.float(), rest], 1), bias + direct @ shift
+
         stacks = [
-            [(weight * ratio.T.float(), bias + weight @ shift), *((w.clone(), b.clone()) for w, b in rest)]
-            for (weight, bias), *rest in self.stacks
+            [rescaled(*first), *((w.clone(), b.clone()) for w, b in rest)] for first, *rest in self.stacks
         ]
-        return replace(self, domain=domain, stacks=stacks)
+        waves = None if self.waves is None else torch.cat(rescaled(self.waves[:, :-1], self.waves[:, -1:]), 1)
+        return replace(self, domain=domain, stacks=stacks, waves=waves)
 
     def recall(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
         """For each parameter set, whether it is stored, and if so its optimum."""

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnopt.prediction.center_boundary import is_center
 from nnopt.prediction.labels import Labeler, Labels
 from nnopt.prediction.networks import Networks
 from nnopt.problem.batches import columns
@@ -180,7 +179,7 @@ def measure(
         break_even=training_seconds / saving if saving > 0 else math.inf,
         center_share=math.nan
         if stored is None
-        else float(is_center(space, stored[len(parameters) :]).double().mean()),
+        else float(space.inside(stored[len(parameters) :]).double().mean()),
         details={
             "parameters": best.parameters[:, best.feasible],
             "optimal": best.x[:, best.feasible],

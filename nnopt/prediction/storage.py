@@ -32,7 +32,12 @@ class Saved(NamedTuple):
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:
     networks, traits, fingerprint = saved.networks, saved.traits, saved.fingerprint
-    optional = {"plane": networks.plane, "stored": networks.stored, "slopes": traits.slopes}
+    optional = {
+        "waves": networks.waves,
+        "plane": networks.plane,
+        "stored": networks.stored,
+        "slopes": traits.slopes,
+    }
     tensors = {name: tensor for name, tensor in optional.items() if tensor is not None}
     tensors |= {"low": networks.domain.low, "high": networks.domain.high, "typical": traits.limits.typical}
     tensors |= {f"fingerprint.{name}": getattr(fingerprint, name) for name in Fingerprint._fields[1:]}
@@ -93,6 +98,7 @@ def read(path: str | os.PathLike[str], evaluator: Evaluator) -> Saved:
         stacks=[
             [(layer[:, :-1].contiguous(), layer[:, -1:].contiguous()) for layer in stack] for stack in stacks
         ],
+        waves=tensors.get("waves"),
         plane=tensors.get("plane"),
         stored=tensors.get("stored"),
         **settings,

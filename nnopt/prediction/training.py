@@ -175,7 +175,7 @@ def _reported(evaluator: Evaluator) -> int:
     """As many instances as the default solver gets through in a few seconds."""
     if evaluator.simulation or evaluator.space.orders or len(evaluator.space.stepped):
         return 200
-    return int(max(20, min(REPORTED, 3e7 / (evaluator.traits.footprint * len(evaluator.space.free) + 1) / 4)))
+    return int(max(30, min(REPORTED, 2e7 / (evaluator.traits.footprint * len(evaluator.space.free) + 1))))
 
 
 def _store_held_out(labeler: Labeler, networks: Networks, unseen: Tensor, best: Labels) -> None:

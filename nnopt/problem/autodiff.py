@@ -14,17 +14,22 @@ def differentiate(
     The Hessian is (F, F, n), or its diagonal (F, n) if `separable`, or None without `weights`.
     Columns are independent, so one pass differentiates the whole batch.
     """
+    if len(functions) == 1 and weights is not None:
+        gradient = _gradient(functions, x, torch.ones_like(functions))
+        return gradient.detach()[None], _hessian(gradient, x, separable) * weights
     if len(functions) <= len(x):
         (jacobian,) = _pull_back(functions, [x], _basis(functions))
-        if weights is None:
-            return jacobian, None
-        gradient = _gradient(functions, x, weights)
-        (hessian,) = _pull_back(gradient, [x], torch.ones_like(x)[None] if separable else _basis(x))
-        return jacobian, hessian[0] if separable else hessian
+        return jacobian, None if weights is None else _hessian(_gradient(functions, x, weights), x, separable)
     # With many functions, differentiate the weighted gradient by its weights: F passes rather than K.
     dual = (torch.ones_like(functions) if weights is None else weights).detach().requires_grad_()
     found = _pull_back(_gradient(functions, x, dual), [dual] if weights is None else [dual, x], _basis(x))
     return found[0].transpose(0, 1), None if weights is None else found[1]
+
+
+def _hessian(gradient: Tensor, x: Tensor, separable: bool) -> Tensor:
+    if separable:
+        return _pull_back(gradient, [x], torch.ones_like(x)[None])[0][0]
+    return _pull_back(gradient, [x], _basis(x))[0]
 
 
 def _basis(like: Tensor) -> Tensor:

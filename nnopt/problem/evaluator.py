@@ -132,9 +132,12 @@ class Evaluator:
             with self._guard():
                 recorder, outputs = self.record(inputs, limits.outputs)
             self.compile(recorder, inputs | outputs)
-            values = limits.stack(inputs | outputs)
+            # The Jacobian of linear outputs is already known.
+            values = limits.stack(
+                inputs | outputs | {name: outputs[name].detach() for name in limits.only_linear}
+            )
             if not self.compiled:
-                functions = limits.judge(values).functions[: 1 + limits.nonlinear]
+                functions = limits.nonlinear_functions(values)
                 jacobian, hessian = differentiate(functions, leaf, weights, traits.separable)
                 return [values.detach(), jacobian] + ([] if hessian is None else [hessian])
         elements, shape = input_elements(inputs), (-1, len(free), x.shape[1])

@@ -48,6 +48,7 @@ class Gate:
         self.evaluations, self.derivatives = torch.zeros_like(seeds), torch.zeros_like(seeds)
         self.refused: Tensor | None = None  # (N,), whether the budget has turned a design away
         self.certified: Tensor | None = None  # (N,), the best rank shown to be a local optimum
+        self.multipliers: Tensor | None = None  # (M,), at that optimum; kept only for a single instance
         self.most = 0  # evaluations of any one instance; kept on the host, and only under a budget
         # Rank, violation, design and values, in one tensor so that an interruption cannot tear them apart.
         self.best: Tensor | None = None
@@ -245,6 +246,7 @@ class Gate:
             self.derivatives.index_add_(0, instances, part.derivatives)
             if part.certified is not None:
                 self.certify(instances, part.certified)
+                self.multipliers = part.multipliers if self.size == 1 else None
             if part.refused is not None:
                 self._refuse(instances[part.refused])
 

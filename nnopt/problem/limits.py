@@ -75,6 +75,11 @@ class Limits:
         self.equalities = sum(side.equality and not side.linear for side in sides)
         self.nonlinear = sum(not side.linear for side in sides)
         self.linear_equalities = sum(side.equality and side.linear for side in sides)
+        needed = {
+            self.objective_row,
+            *(row for side in sides[: self.nonlinear] for row in (side.value, side.end)),
+        }
+        self.only_linear = [name for name in problem.linear if needed.isdisjoint(self.rows[name])]
 
         def column(numbers: list[float]) -> Tensor:
             return torch.tensor(numbers, dtype=torch.float64, device=device)[:, None]
@@ -142,6 +147,14 @@ class Limits:
         if not self.any_named:
             return self.constants
         return torch.addcmul(self.constants, self.named, values.index_select(0, self.end_rows))
+
+    def nonlinear_functions(self, values: Tensor) -> Tensor:
+        """`Evaluation.functions` without the linear rows or the constants, for differentiation."""
+        rows = slice(self.nonlinear)
+        residuals = values.index_select(0, self.value_rows[rows])
+        if self.any_named:
+            residuals = residuals - self.named[rows] * values.index_select(0, self.end_rows[rows])
+        return torch.cat([values[self.objective_row, None] * self.problem.sign, residuals * self.signs[rows]])
 
     def excess(self, residuals: Tensor) -> Tensor:
         """How far each limit is exceeded; negative inside an inequality."""

@@ -43,6 +43,8 @@ def descend(
 def _certify(gate: Gate, owner: Tensor, outcome: Outcome) -> Tensor:
     """A local minimum of the violation is noted too: there is nothing more to polish there."""
     rank = outcome.rank.where(outcome.converged, math.inf)
+    if gate.size == 1 and rank.min() < (FEASIBLE_BELOW if gate.certified is None else gate.certified[0]):
+        gate.multipliers = outcome.multipliers[:, rank.argmin()]
     gate.certify(owner, rank.masked_fill(outcome.blocked, FEASIBLE_BELOW))
     return rank
 

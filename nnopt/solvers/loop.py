@@ -56,6 +56,19 @@ class Progress:
         """The model's outputs at the designs that this step evaluated."""
         return self._limits.unstack(self._found.values) if self._limits and self._found else {}
 
+    @property
+    def feasible(self) -> Tensor:
+        """Whether each of those designs is."""
+        if self._limits is None or self._found is None:
+            return torch.zeros(0, dtype=torch.bool)
+        return self._current.rank < FEASIBLE_BELOW
+
+    @cached_property
+    def _current(self) -> Evaluation:
+        """Judged anew, since a step may have been judged by another goal, such as the least violation."""
+        assert self._limits is not None and self._found is not None
+        return self._limits.judge(self._found.values)
+
     @cached_property
     def metrics(self) -> dict[str, float]:
         metrics, limits = dict(self._metrics), self._limits
@@ -64,10 +77,10 @@ class Progress:
             for name in limits.problem.limits.keys() & limits.rows.keys():
                 metrics[f"limited/{name}"] = self._best[2:][limits.rows[name]].amax(0)
         if limits is not None and self._found is not None:
-            current = limits.judge(self._found.values)
+            current = self._current
             metrics["objective/current"] = (current.objective * limits.problem.sign).nanmedian()
             metrics["violation/current"] = current.violation.nanmedian()
-            metrics["feasible_share"] = (current.rank < FEASIBLE_BELOW).double()
+            metrics["feasible_share"] = self.feasible.double()
         return {name: float(v.nanmean() if isinstance(v, Tensor) else v) for name, v in metrics.items()}
 
 

@@ -11,6 +11,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from nnopt.problem.batches import take
+
 
 @dataclass
 class Structure:
@@ -65,6 +67,25 @@ class Structure:
         basis = self.elimination[0]
         return basis if self.linear is None else torch.cat([self.linear @ basis, basis])
 
+    @cached_property
+    def _products(self) -> tuple[Tensor, Tensor]:
+        """Each constant row's products of two elements, and where each cell of a symmetric matrix finds its own."""
+        rows = self.constant_rows
+        assert rows is not None
+        first, second = torch.tril_indices(rows.shape[1], rows.shape[1], device=rows.device)
+        cells = first.new_empty(rows.shape[1], rows.shape[1])
+        cells[first, second] = cells[second, first] = torch.arange(len(first), device=rows.device)
+        return take(rows, first) * take(rows, second), cells
+
+    def constant_gram(self, weights: Tensor) -> Tensor:
+        """`gram` of the constant rows. For a large batch, a table of products halves the work."""
+        rows = self.constant_rows
+        assert rows is not None
+        if weights.shape[1] < 16 or rows.numel() * rows.shape[1] > 2**23:
+            return (rows.T * weights.T[:, None]) @ rows
+        products, cells = self._products
+        return take(weights.T @ products, cells.flatten()).view(len(weights.T), *cells.shape)
+
 
 class Newton:
     """Solves (H + shift + Jᵀ W J) dx = rhs, for the Jacobian J of all the constraint rows."""
@@ -99,7 +120,7 @@ class Newton:
         matrix = self._assemble(hessian, weights)
         pattern = self.metric[:1] * 0 + 1 if self.structure.elimination else self.metric.square().reciprocal()
         matrix.diagonal(0, 1, 2).add_((least * pattern).T)
-        self.factor, info = torch.linalg.cholesky_ex(matrix)
+        self.factor, info = torch.linalg.cholesky_ex(matrix.mT)
         shift = torch.zeros_like(first_shift)
         failed = (info * wanted).nonzero()[:, 0]
         if len(failed):
@@ -130,8 +151,8 @@ class Newton:
         if structure.elimination:
             basis, constant = structure.elimination[0], torch.cat([constant, diagonal])
             matrix = None if matrix is None else (matrix @ basis).mT @ basis
-        if (rows := structure.constant_rows) is not None:
-            product = (rows.T.contiguous() * constant.T.contiguous()[:, None]) @ rows
+        if structure.constant_rows is not None:
+            product = structure.constant_gram(constant)
             matrix = product if matrix is None else product.add_(matrix)
         if matrix is None:
             return torch.diag_embed(diagonal.T)

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
 from nnopt.problem.variables import Choice
+from nnopt.solvers.summary import summarize
 
 
 class Status(enum.IntEnum):
@@ -29,7 +30,7 @@ class Status(enum.IntEnum):
         return self.name
 
 
-@dataclass(frozen=True, repr=False, eq=False)
+@dataclass(repr=False, eq=False)
 class Result:
     """Every field down to `history` has a leading instance axis if, and only if, the call was a batch."""
 
@@ -49,7 +50,8 @@ class Result:
     failures: int  # simulator calls that failed
     first_failure: str | None
     problem: Problem
-    _limits: Limits | None = field(compare=False)
+    _limits: Limits | None
+    _multipliers: Tensor | None  # (M,), of a single instance's limits
     _codes: Tensor  # (D, N)
     _parameters: Tensor  # (P, N)
 
@@ -74,14 +76,15 @@ class Result:
                 labels[name] = chosen if self.batched else chosen[0]
         return labels
 
-    def to_dict(self) -> dict[str, Any]:
-        """The fields as JSON values. A number that is NaN or infinite becomes None."""
+    def fields(self) -> dict[str, Any]:
         names = [name for name in self.__dataclass_fields__ if name != "problem" and name[0] != "_"]
-        return {name: _plain(getattr(self, name)) for name in [*names, "parameters", "labels"]}
+        return {name: getattr(self, name) for name in [*names, "parameters", "labels"]}
+
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as JSON values."""
+        return {name: plain(value) for name, value in self.fields().items()}
 
     def __repr__(self) -> str:
-        from nnopt.solvers.summary import summarize
-
         return summarize(self)
 
 
@@ -93,15 +96,16 @@ class Interrupted(KeyboardInterrupt):
         self.best = best
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
+    """As a JSON value. A number that is NaN or infinite becomes None."""
     if isinstance(value, dict):
-        return {name: _plain(item) for name, item in value.items()}
+        return {name: plain(item) for name, item in value.items()}
     if isinstance(value, Tensor) and torch.isfinite(value).all():
         return value.tolist()
     if isinstance(value, Tensor | np.ndarray):
-        return _plain(value.tolist())
+        return plain(value.tolist())
     if isinstance(value, list):
-        return [_plain(item) for item in value]
+        return [plain(item) for item in value]
     if isinstance(value, Status):
         return value.name
     return None if isinstance(value, float) and not math.isfinite(value) else value

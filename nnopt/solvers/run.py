@@ -80,7 +80,9 @@ def chunk_size(evaluator: Evaluator, designs: int, order: int) -> int:
     """How many instances fit in memory with `designs` each, and derivatives up to `order`."""
     size, limits = evaluator.space.size, evaluator.traits.limits
     free = len(evaluator.space.free) if order else 0
-    each = 8 * (size + limits.size + limits.count) + 4 * free * (free + limits.count)
+    each = 12 * (size + limits.size + limits.count) + 2 * free * (
+        limits.nonlinear + max(1, free - limits.linear_equalities)
+    )
     return max(1, PIECE[evaluator.device.type] // 4 // (each * designs))
 
 
@@ -93,6 +95,7 @@ class Answer(NamedTuple):
     derivatives: Tensor
     history: Tensor
     errors: Tensor
+    multipliers: Tensor | None = None
 
 
 class Finished(NamedTuple):
@@ -157,14 +160,17 @@ def _answer(loop: Loop, fresh: int) -> Answer:
             status.masked_fill_(gate.settled(), Status.CONVERGED)
         if gate.refused is not None:
             status.masked_fill_(gate.refused, Status.BUDGET)
-    errors = rank[:0]
+    errors, multipliers = (
+        rank[:0],
+        gate.multipliers if gate.multipliers is not None and gate.settled() else None,
+    )
     if fresh:
         values, margins = gate.simulate(gate.best_x, gate.everyone(), fresh, "verify")
         errors = torch.full_like(values, math.nan) if margins is None else margins / NOISE_MARGIN
         found = gate.limits.judge(values)
         gate.best = torch.cat([found.rank[None], found.violation[None], gate.best_x, values])
     status.masked_fill_(gate.best[0] == math.inf, Status.UNDEFINED)
-    return Answer(gate.best, status, gate.evaluations, gate.derivatives, loop.history(), errors)
+    return Answer(gate.best, status, gate.evaluations, gate.derivatives, loop.history(), errors, multipliers)
 
 
 def assemble(
@@ -208,6 +214,7 @@ def assemble(
         first_failure=simulation.first_failure if simulation else None,
         problem=evaluator.problem,
         _limits=limits,
+        _multipliers=answer.multipliers,
         _codes=codes,
         _parameters=batch.parameters,
     )
@@ -226,7 +233,7 @@ def _join(evaluator: Evaluator, answers: list[Answer]) -> Answer:
     history = torch.cat([a.history[:, points.clamp(max=a.history.shape[1] - 1)] for a in answers])
     joined = {
         name: torch.cat([getattr(a, name) for a in answers], -1)
-        for name in Answer._fields
+        for name in Answer._fields[:-1]
         if name != "history"
     }
     return Answer(history=history, **joined)

@@ -118,7 +118,7 @@ def _first_chunk(evaluator: Evaluator, solver: Solver | None) -> int:
         1,
         PIECE[evaluator.device.type]
         // 4
-        // (designs * (200 + 40 * size + 4 * len(evaluator.space.free) ** 2)),
+        // (designs * (200 + 40 * size + 2 * len(evaluator.space.free) ** 2)),
     )
 
 

@@ -1,2 +1,139 @@
-def summarize(result):
-    return str(result.to_dict() | {"history": None})
+"""A result in words: the design, each output against its limit, what binds, and what conflicts."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.limits import Evaluation, Limits
+
+if TYPE_CHECKING:
+    from nnopt.solvers.result import Result
+
+# A limit binds if it is met to within this share of its output's size.
+BINDING = 1e-6
+SHOWN = 12
+
+
+def summarize(result: "Result") -> str:
+    lines = _batch(result) if result.batched else _single(result)
+    if result.failures:
+        lines.append(f"{result.failures:,} simulator calls failed. The first: {result.first_failure}")
+    return "\n".join(lines)
+
+
+def _batch(result: "Result") -> list[str]:
+    count, feasible = len(result.objective), result.objective[result.feasible]
+    statuses = [
+        f"{int((result.status == status).sum()):,} {status.name}" for status in sorted(set(result.status))
+    ]
+    lines = [
+        f"{len(feasible):,} of {count:,} instances are feasible ({', '.join(statuses)})",
+        f"{result.solver}, {result.evaluations.double().mean():,.1f} evaluations each, {result.seconds:.3g} s",
+    ]
+    if len(feasible) and result._limits:
+        ends = f"{feasible.min():.9g} to {feasible.max():.9g}, median {feasible.median():.9g}"
+        lines.append(f"{result._limits.objective_name}: {ends}")
+    if len(failed := (~result.feasible).nonzero()[:, 0]):
+        lines.append(f"Not feasible, counting from 0: {_numbers(failed)}")
+    if result.extrapolated.any():
+        lines.append(
+            f"{int(result.extrapolated.sum()):,} lay outside the trained range, and were solved instead"
+        )
+    return lines
+
+
+def _single(result: "Result") -> list[str]:
+    problem, limits = result.problem, result._limits
+    assert limits is not None
+    name, errors = limits.objective_name, result.standard_errors
+    verdict = "feasible" if result.feasible else f"NOT FEASIBLE (violation {result.violation:.3g})"
+    if result.status.name == "UNDEFINED":
+        verdict = "NOT FEASIBLE: the model gave NaN or infinity for every design"
+    lines = [
+        f"{name} = {result.objective:.9g} ({'minimized' if problem.sign > 0 else 'maximized'}), {verdict}",
+        f"{result.status.name}: {result.solver}, {result.evaluations:,} evaluations, {result.seconds:.3g} s",
+        *(
+            ["A parameter lay outside the trained range, so this was solved instead"]
+            if result.extrapolated
+            else []
+        ),
+    ]
+    space, labels = problem.spaces(result._codes.device)[0], result.labels
+    on_bound = ((result._codes == space.low).int() - (result._codes == space.high).int())[:, 0]
+    design = []
+    for variable, value in result.x.items():
+        place = on_bound[space.slices[variable]]
+        note = ("", "at its lower bound", "at its upper bound")[int(place[0])]
+        if len(place) > 1:
+            note = f"{int(place.abs().sum())} at a bound" if place.any() and value.is_floating_point() else ""
+        design.append((variable, str(labels.get(variable, _numbers(value))), note))
+
+    named = result.outputs | result.x | result.parameters
+    found = limits.judge(limits.stack({key: value[None] for key, value in named.items()}))
+    outputs, conflicts = [], []
+    for output in dict.fromkeys([*result.outputs, *problem.limits]):
+        value = _numbers(named[output]) + (f" ± {_numbers(errors[output], 2)}" if output in errors else "")
+        rows = [row for row, side in enumerate(limits.sides) if side.name == output]
+        if not rows:
+            outputs.append((output, value, ""))
+            continue
+        label, note, broken = _against_limit(result, limits, found, rows)
+        outputs.append((output, label or value, note))
+        conflicts += [output] * broken
+    lines += ["Design", *_table(design), "Outputs", *_table(outputs)]
+    if conflicts and not result.feasible:
+        together = "together" if len(conflicts) > 1 else "within the variables' bounds"
+        lines.append(
+            f"No design was found that meets {' and '.join(conflicts)} {together}; this one comes closest."
+        )
+    return lines
+
+
+def _against_limit(
+    result: "Result", limits: Limits, found: Evaluation, rows: list[int]
+) -> tuple[str, str, bool]:
+    """For one limited name: its tightest element if it is a vector, how that stands, and whether it is broken."""
+    excess, ends = limits.excess(found.residuals)[rows, 0], limits.ends(found.values)[rows, 0]
+    typical = limits.typical[limits.value_rows[rows]]
+    relative = (excess / found.scale[rows, 0]).nan_to_num(torch.inf)
+    worst = int(relative.argmax())
+    side, size = (
+        limits.sides[rows[worst]],
+        ends.abs().maximum(1e-2 * typical.clamp(max=found.scale[rows, 0] * 1e4)),
+    )
+    label = (
+        "" if side.label == side.name else f"{side.label} = {found.values[side.value, 0]:.6g} is the tightest"
+    )
+    note = f"{'=' if side.equality else '<=' if side.sign > 0 else '>='} {ends[worst]:.6g}"
+    if relative[worst] > limits.problem.relative:
+        return label, f"{note}, BROKEN by {excess[worst]:.3g}", True
+    binding = excess > -BINDING * size
+    if not binding.any():
+        return label, f"{note}, {-excess[worst]:.3g} to spare", False
+    note += ", binds" + (f" in {int(binding.sum())} places" if label else "")
+    if result._multipliers is not None and max(rows) < len(result._multipliers) and not side.equality:
+        # To first order, the gain is the Lagrange multiplier times the change in the limit.
+        change = 0.01 * ends.abs().where(ends != 0, typical)
+        gain = (result._multipliers[rows] * change)[binding].sum()
+        share = f" ({gain / result.objective.abs():.2%})" if gain < result.objective.abs() else ""
+        note += f"; relaxing it by {'1%' if ends[worst] else f'{change[worst]:.2g}'} gains about {gain:.3g}{share}"
+    return label, note, False
+
+
+def _numbers(value: Tensor, digits: int = 8) -> str:
+    if not value.ndim:
+        return f"{value:.{digits}g}"
+    flat = value.flatten().tolist()
+    more = f", … {len(flat):,} in all" if len(flat) > SHOWN else ""
+    return (
+        "["
+        + ", ".join(str(n) if isinstance(n, int) else f"{n:.{min(digits, 6)}g}" for n in flat[:SHOWN])
+        + more
+        + "]"
+    )
+
+
+def _table(rows: list[tuple[str, str, str]]) -> list[str]:
+    first, second = (min(44, max(len(row[column]) for row in rows)) for column in (0, 1))
+    return [f"  {name:{first}}  {value:{second}}  {note}".rstrip() for name, value, note in rows]

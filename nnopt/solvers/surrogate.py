@@ -103,6 +103,7 @@ def surrogate_descent(
         )
         rank = torch.minimum(found.rank, trial.rank)
         outcome.rank[rows], outcome.converged[rows] = rank, trusted & ~stuck & (rank < FEASIBLE_BELOW)
+        outcome.multipliers[:, rows] = solved.multipliers
         outcome.blocked[rows] = trusted & stuck & (rank >= FEASIBLE_BELOW)
         radius = torch.where(
             gained > 0.7 * promised, model.radius.maximum(2 * length).clamp(max=1), model.radius

@@ -1,0 +1,31 @@
+defaults:
+  - problem: ???
+  - solver: auto
+  - method: multi_head
+  - _self_
+
+command: ???
+parameters: {} # values by name, as in parameters.load=450
+start: {} # a design to start from, as in start.h=60
+input: null # a CSV file of cases; for train, of the samples to learn on
+output: null # where the designs go (CSV), or the ONNX file
+predictor: null # a predictor's safetensors file
+optima: null # train: a CSV file with the known design for each row of input
+init: null # train: a predictor to continue from
+refine: true # false skips the local refinement
+budget: null # the most evaluations for each case; for train, in all
+seconds: null # a deadline
+seed: 0 # the same seed gives the same answer
+device: cpu # or cuda
+workers: null # processes for a simulator
+timeout: null # seconds after which a simulator call has failed
+executor: null # the address of a Dask scheduler to run a simulator on
+resume: null # an earlier run's folder: its finished simulator calls are not repeated
+
+hydra:
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  job:
+    name: nnopt

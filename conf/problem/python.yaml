@@ -1,0 +1,2 @@
+_target_: nnopt.app.loading.from_python
+path: null

@@ -1,0 +1,222 @@
+"""What each command does in its run folder."""
+
+import json
+import math
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from hydra.core.hydra_config import HydraConfig
+from omegaconf import DictConfig, OmegaConf
+
+import nnopt
+from nnopt.app import plots
+from nnopt.app.loading import build, equipped
+from nnopt.app.monitor import Monitor
+from nnopt.app.tables import Table, read_table, write_designs
+from nnopt.files import replacing
+from nnopt.solvers.result import plain
+
+# What a sweeper should minimize, and whether every answer is feasible.
+Verdict = tuple[float, bool]
+
+# The settings that each command reads, beyond those of the problem and its simulator.
+READS = {
+    "solve": "solver parameters start refine input output budget seconds seed",
+    "train": "method predictor input optima init budget seconds seed",
+    "predict": "predictor parameters start refine input output budget seconds seed",
+    "export": "predictor output",
+}
+
+
+class Run(ExitStack):
+    def __init__(self, config: DictConfig) -> None:
+        super().__init__()
+        self.config: Any = OmegaConf.to_container(config, resolve=True)
+        self.folder = Path(HydraConfig.get().runtime.output_dir)
+        self._check()
+        with replacing(self.folder / "config.yaml") as file:
+            file.write_text(OmegaConf.to_yaml(self.config), encoding="utf-8")
+        journal = Path(self["resume"] or self.folder, "journal.sqlite")
+        self.problem = equipped(build(self["problem"], "problem"), self.config, journal, self)
+
+    def __getitem__(self, key: str) -> Any:
+        return self.config[key]
+
+    def _check(self) -> None:
+        """Refuses, before any work, a setting that would be ignored and a file that would be lost."""
+        command, hydra = self["command"], HydraConfig.get()
+        given = {word.lstrip("+~").split("=")[0].split(".")[0] for word in hydra.overrides.task}
+        for key in given & {key for keys in READS.values() for key in keys.split()} - set(
+            READS[command].split()
+        ):
+            raise ValueError(f"`nnopt {command}` has no use for {key}=")
+        if not isinstance(self["refine"], bool):
+            raise TypeError(f"refine must be true or false, got {self['refine']!r}")
+        written = "predictor" if command == "train" else "output"
+        if self[written] is None:
+            return
+        target = Path(str(self[written]))
+        if target.is_dir():
+            raise ValueError(f"{written}={target} is a folder; name a file")
+        sources = {key: self[key] for key in ("input", "optima", "predictor") if key != written}
+        for key, source in (sources | {"problem.path": self["problem"].get("path")}).items():
+            if (
+                source is not None
+                and target.exists()
+                and Path(str(source)).exists()
+                and target.samefile(str(source))
+            ):
+                raise ValueError(f"{written}={target} would replace {key}; name another file")
+        if (
+            hydra.mode
+            and hydra.mode.name == "MULTIRUN"
+            and hydra.job.num
+            and "$" not in str(hydra.overrides.task)
+        ):
+            raise ValueError(
+                f"each job of a sweep would replace {written}={target}; leave it out, and each keeps its own"
+            )
+
+    def path(self, key: str, default: str | None = None) -> Path:
+        if self[key] is None and default is None:
+            raise ValueError(f"`nnopt {self['command']}` needs {key}=FILE")
+        return Path(str(self[key])) if self[key] is not None else self.folder / str(default)
+
+    def monitor(self, method: Any) -> Monitor:
+        choices = HydraConfig.get().runtime.choices
+        settings = {key: self[key] for key in ("command", "seed", "budget", "seconds", "refine", "device")}
+        settings |= {
+            group: choices[group]
+            for group in ("problem", "method" if self["command"] == "train" else "solver")
+        }
+        settings |= {f"parameters.{name}": value for name, value in self["parameters"].items()}
+        settings |= {f"setting.{name}": value for name, value in (vars(method) if method else {}).items()}
+        return self.enter_context(Monitor(self.folder, settings))
+
+    def cases(self) -> tuple[dict[str, Any], Table | None]:
+        """The parameters, from the command line and from any table."""
+        if self["input"] is None:
+            return self["parameters"], None
+        table = read_table(self.path("input"), self.problem.parameters)
+        for name in table.values.keys() & self["parameters"].keys():
+            raise ValueError(
+                f"{name!r} is given twice: as parameters.{name} and as a column of {self['input']}"
+            )
+        given = table.values | self["parameters"]
+        if absent := [
+            name
+            for name, kind in self.problem.parameters.items()
+            if name not in given and kind.nominal is not None
+        ]:
+            print(f"Not in {self['input']}, so nominal: {', '.join(absent)}")
+        return given, table
+
+    def query(self) -> dict[str, Any]:
+        return {key: self[key] for key in ("refine", "budget", "seconds", "seed")} | {
+            "start": self["start"] or None
+        }
+
+    def write_json(self, fields: dict[str, Any]) -> None:
+        # Field by field, since a million rows as Python lists would not fit at once.
+        with replacing(self.folder / "result.json") as path, path.open("w", encoding="utf-8") as file:
+            for position, (name, value) in enumerate(fields.items()):
+                file.write(f"{',' if position else '{'}\n {json.dumps(name)}: {json.dumps(plain(value))}")
+            file.write("\n}\n")
+
+
+def _to_the_end(work: Callable[[], Any]) -> tuple[Any, bool]:
+    """What the work gives, or after Ctrl-C the best so far; and whether that came."""
+    try:
+        return work(), False
+    except nnopt.Interrupted as interruption:
+        return interruption.best, True
+
+
+def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table: Table | None) -> Verdict:
+    result, interrupted = _to_the_end(work)
+    feasible = result.objective[result.feasible]
+    score = float(feasible.mean()) if len(feasible) else math.nan
+    monitor.finish(
+        {"objective": score, "feasible": float(result.feasible.double().mean()), "seconds": result.seconds}
+    )
+    run.write_json(result.fields())
+    print(result)
+    if run["output"] is not None or result.batched:
+        # A table cut short by Ctrl-C must not take the place of a finished one.
+        output = run.path("output", "designs.csv")
+        output = run.folder / "designs.csv" if interrupted and output.exists() else output
+        write_designs(output, result, table, extrapolated=run["command"] == "predict")
+        print(f"Designs: {output}")
+    if not interrupted:
+        monitor.save_figures(plots.of_result(result, monitor.scatter))
+    print(f"Run folder: {run.folder}")
+    if interrupted:
+        raise KeyboardInterrupt
+    return result.problem.sign * score, bool(result.feasible.all())
+
+
+def solve(run: Run) -> Verdict:
+    solver, (parameters, table) = build(run["solver"], "solver"), run.cases()
+    monitor = run.monitor(solver)
+    settings = run.query() | {"parameters": parameters, "device": run["device"], "callback": monitor}
+    return _answer(run, monitor, lambda: nnopt.solve(run.problem, solver, **settings), table)
+
+
+def predict(run: Run) -> Verdict:
+    predictor = nnopt.Predictor.load(run.path("predictor"), run.problem, run["device"])
+    parameters, table = run.cases()
+    return _answer(run, run.monitor(None), lambda: predictor.predict(parameters, **run.query()), table)
+
+
+def train(run: Run) -> Verdict:
+    problem, method = run.problem, build(run["method"], "method")
+    settings = {key: run[key] for key in ("budget", "seconds", "seed", "device")}
+    if run["input"] is not None:
+        settings["samples"] = run.cases()[0]
+    if run["optima"] is not None:
+        settings["optima"] = read_table(run.path("optima"), problem.variables).values
+    if run["init"] is not None:
+        settings["init"] = nnopt.Predictor.load(run.path("init"), problem, run["device"])
+    monitor, path = run.monitor(method), run.path("predictor", "predictor.safetensors")
+    predictor, interrupted = _to_the_end(lambda: nnopt.train(problem, method, callback=monitor, **settings))
+    # The run folder's copy comes first, so that a path that cannot be written loses no training.
+    predictor.save(spare := run.folder / "predictor.safetensors")
+    predictor.save(path := spare if interrupted and path.exists() else path)
+    report = predictor.report
+    monitor.finish(
+        {
+            "raw_mean_gap": report.raw.mean_gap,
+            "raw_feasible": report.raw.feasible_share,
+            "seconds": report.training_seconds,
+        }
+    )
+    run.write_json(report.to_dict())
+    if report.details:
+        monitor.save_figures({"parity": plots.parity(predictor), "errors": plots.errors(predictor)})
+    print(f"{predictor}\nPredictor: {path}\nRun folder: {run.folder}")
+    if interrupted:
+        raise KeyboardInterrupt
+    return report.raw.mean_gap, True
+
+
+def export(run: Run) -> Verdict:
+    predictor, path = (
+        nnopt.Predictor.load(run.path("predictor"), run.problem),
+        run.path("output", "model.onnx"),
+    )
+    with warnings.catch_warnings(action="ignore"):  # the note says the same
+        note = predictor.export_onnx(path)
+    run.write_json({"output": str(path), "note": note})
+    print(f"Wrote {path}. {note}")
+    return 0.0, True
+
+
+COMMANDS: dict[str, Callable[[Run], Verdict]] = {
+    "solve": solve,
+    "train": train,
+    "predict": predict,
+    "export": export,
+}

@@ -1,0 +1,155 @@
+"""The `nnopt` command: one Hydra application."""
+
+import os
+import re
+import sys
+import tempfile
+import textwrap
+from importlib import resources
+from pathlib import Path
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from nnopt.app.commands import COMMANDS, Run
+from nnopt.app.errors import explain
+from nnopt.problem.checks import unknown
+
+NOT_FEASIBLE, ERROR, INTERRUPTED = 3, 1, 130
+# Settings under these keys need no `+`: their names and defaults live in the library, not in conf/.
+OPEN_KEYS = ("problem", "solver", "method", "parameters", "start")
+
+HELP = """nnopt: neural design optimization
+
+Usage: nnopt COMMAND problem=NAME [setting=value ...]      (-m sweeps over comma-separated values)
+
+Commands
+  solve      find the best design, for one case or for each row of input=cases.csv
+  train      train a predictor and save it as predictor=FILE
+  predict    answer each row of input=cases.csv with predictor=FILE
+  export     write predictor=FILE as output=model.onnx
+
+Examples
+  nnopt solve problem=ibeam solver=policy
+  nnopt solve problem=ibeam parameters.max_area=250
+  nnopt solve problem=python problem.path=my_problem.py input=cases.csv output=designs.csv
+  nnopt solve problem=truss problem.path=my_truss.yaml
+  nnopt solve -m problem=ibeam,spring solver=policy,cuckoo seed=0,1,2
+  nnopt train problem=tvp_quadratic predictor=model.safetensors
+  nnopt predict problem=tvp_quadratic predictor=model.safetensors input=cases.csv output=designs.csv
+  nnopt export problem=tvp_quadratic predictor=model.safetensors output=model.onnx
+  tensorboard --logdir outputs
+
+{groups}
+
+Settings
+{settings}
+Exit status: 0 if every answer is feasible, 3 if some are not, 130 after Ctrl-C, 1 for an error."""
+
+
+class Failed(Exception):
+    """A job's error, already shown."""
+
+
+def main() -> None:
+    try:
+        sys.exit(_launch(sys.argv[1:]))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
+    except Failed:
+        sys.exit(ERROR)
+    except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
+        message = re.split(r"\n+(?:Config search path|See https|To append|\s+full_key)", str(error))[0]
+        print("Error:", re.sub(r"\n\t", " ", message), file=sys.stderr)
+        sys.exit(ERROR)
+
+
+def _launch(words: list[str]) -> int:
+    if not words or words[0] == "help" or {"-h", "--help"} & set(words):
+        print(_help())
+        return 0
+    command = next((word for word in words if word in COMMANDS), None)
+    if command is None:
+        raise unknown("command", words[0], COMMANDS)
+    words.remove(command)
+    # Hydra's parser takes flags only on one side of the overrides.
+    flags = [word for word in words if not _key(word)]
+    overrides = [_opened(word) for word in _resumed([word for word in words if _key(word)])]
+    sys.argv[1:] = [f"command={command}", *overrides, *flags]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here rather than to Hydra's printer
+    # Hydra drops what a job returns, and a launcher may run it in another process.
+    with tempfile.TemporaryDirectory() as scratch:
+        marker = Path(scratch, "not-feasible")
+
+        def job(config: DictConfig) -> float:
+            return _job(config, marker)
+
+        hydra.main(config_path="pkg://nnopt.conf", config_name="config", version_base="1.3")(job)()
+        return NOT_FEASIBLE if marker.exists() else 0
+
+
+def _job(config: DictConfig, marker: Path) -> float:
+    """Returns the score that a Hydra sweeper would minimize."""
+    try:
+        with Run(config) as run:
+            score, feasible = COMMANDS[config.command](run)
+    except Exception as error:
+        print(explain(error), file=sys.stderr)
+        raise Failed from None
+    if not feasible and marker.parent.exists():
+        marker.touch()
+    return score
+
+
+def _key(word: str) -> str:
+    match = re.match(r"[+~]*([\w./@]+)=|~([\w./@]+)$", word)
+    return (match[1] or match[2]) if match else ""
+
+
+def _opened(word: str) -> str:
+    key = _key(word)
+    if "." in key and key.split(".")[0] in OPEN_KEYS and word[0] != "~":
+        return "++" + word.lstrip("+")
+    if key.isidentifier() and key not in (known := [*_defaults(), *OPEN_KEYS[:3]]):
+        raise unknown("setting", key, known)
+    return word
+
+
+def _resumed(overrides: list[str]) -> list[str]:
+    """With `resume=FOLDER`, that run's settings stand unless they are given anew."""
+    given = {_key(word): word for word in overrides}
+    if "resume" not in given:
+        return overrides
+    file = Path(given["resume"].partition("=")[2].strip("'\""), ".hydra", "overrides.yaml")
+    if not file.is_file():
+        raise ValueError(f"resume must name an earlier run's folder, but there is no {file}")
+    earlier = {_key(str(word)): str(word) for word in OmegaConf.load(file)}
+    earlier.pop("command", None)
+    # If that run was itself resumed, the journal is in the first one's folder.
+    return list((earlier | given | {"resume": earlier.get("resume", given["resume"])}).values())
+
+
+def _defaults() -> list[str]:
+    text = resources.files("nnopt.conf").joinpath("config.yaml").read_text()
+    return [str(key) for key in OmegaConf.create(text) if key not in ("defaults", "hydra", "command")]
+
+
+def _help() -> str:
+    conf, groups = resources.files("nnopt.conf"), []
+    for group in OPEN_KEYS[:3]:
+        names = sorted(
+            file.name.removesuffix(".yaml")
+            for file in conf.joinpath(group).iterdir()
+            if file.name.endswith(".yaml")
+        )
+        groups.append(textwrap.fill(f"{group}= {', '.join(names)}", 100, subsequent_indent="  "))
+    lines = conf.joinpath("config.yaml").read_text().splitlines()
+    settings = "".join(
+        f"  {line.partition(':')[0]:12}{line.partition('# ')[2]}\n"
+        for line in lines
+        if re.match(r"\w+:.*#", line)
+    )
+    return HELP.format(groups="\n".join(groups), settings=settings)

@@ -1,0 +1,191 @@
+"""Figures of results and predictors. Each function returns a matplotlib `Figure`; call its `savefig`."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from matplotlib.collections import LineCollection
+from matplotlib.colors import LogNorm, Normalize
+from matplotlib.figure import Figure
+from mpl_toolkits.mplot3d.art3d import Line3DCollection
+from torch import Tensor
+
+from nnopt.catalog.combinatorial import Tour
+from nnopt.catalog.truss_analysis import Truss
+from nnopt.prediction.predictor import Predictor
+from nnopt.solvers.loop import Progress
+from nnopt.solvers.result import Result
+
+POINTS = 3000
+PANELS = 6
+
+
+class Scatter:
+    """A callback that keeps an even sample of the designs that a search evaluates."""
+
+    def __init__(self) -> None:
+        self.steps: list[tuple[Tensor, dict[str, Tensor]]] = []
+        self._calls, self._stride = 0, 1
+
+    def __call__(self, progress: Progress) -> None:
+        self._calls += 1
+        if self._calls % self._stride == 0 and (outputs := progress.outputs):
+            some = slice(None, None, 1 + len(progress.feasible) // 16)
+            self.steps.append(
+                (progress.feasible[some].cpu(), {name: v[some].cpu().clone() for name, v in outputs.items()})
+            )
+            if sum(len(feasible) for feasible, _ in self.steps) > POINTS:
+                self.steps, self._stride = self.steps[::2], 2 * self._stride
+
+
+def _text(name: str) -> str:
+    """So that matplotlib takes no part of a user's name for mathematics."""
+    return name.replace("$", r"\$")
+
+
+def _figure(title: str, three_dimensional: bool = False) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(7, 5))
+    axes = figure.add_subplot(projection="3d" if three_dimensional else None)
+    figure.subplots_adjust(left=0.02 if three_dimensional else 0.15, right=0.92, top=0.92, bottom=0.1)
+    axes.set_title(_text(title))
+    return figure, axes
+
+
+def _objective_name(result: Result) -> str:
+    return result.problem.objective or next(iter(result.outputs))
+
+
+def convergence(result: Result) -> Figure:
+    """The best feasible objective against evaluations, for up to 25 instances."""
+    figure, axes = _figure(f"Best feasible design: {result.solver}")
+    for history in result.history.reshape(-1, *result.history.shape[-2:])[:25].cpu().numpy():
+        axes.plot(*history.T, drawstyle="steps-post", marker="o", markevery=[-1])
+    axes.set(xlabel="evaluations", ylabel=_text(_objective_name(result)))
+    axes.set_xlim(left=0)
+    axes.ticklabel_format(useOffset=False)
+    return figure
+
+
+def scatter(result: Result, seen: Scatter) -> Figure:
+    """The objective against the first two limited outputs, over the designs that were `seen`."""
+    objective = _objective_name(result)
+    names = [name for name in result.problem.limits if name in result.outputs and name != objective][:2]
+    feasible = torch.cat([feasible for feasible, _ in seen.steps]).numpy()
+
+    def column(name: str) -> Any:
+        values = torch.cat([outputs[name] for _, outputs in seen.steps])
+        return (values.abs().amax(1) if values.ndim > 1 else values).numpy()
+
+    points = np.array([*(map(column, names) if names else [np.arange(len(feasible))]), column(objective)])
+    labels = [f"largest |{name}|" if seen.steps[0][1][name].ndim > 1 else name for name in names] or [
+        "design"
+    ]
+    # The first designs of a search can be orders of magnitude off, and would hide the rest.
+    finite = np.isfinite(points).all(0)
+    low, high = np.quantile(points[:, finite], [0.1, 0.9], axis=1)[..., None] if finite.any() else (0, 0)
+    shown = finite & (np.abs(points - (low + high) / 2) <= 3 * (high - low) + 0.5 * np.abs(high)).all(0)
+    figure, axes = _figure("Designs that the search tried", len(names) == 2)
+    for mask, color, label in ((~feasible, "tab:red", "not feasible"), (feasible, "tab:blue", "feasible")):
+        axes.scatter(*points[:, mask & shown], s=8, color=color, alpha=0.5, label=label)
+    axes.set(**{f"{axis}label": _text(label) for axis, label in zip("xyz", [*labels, objective])})
+    axes.legend(loc="upper right")
+    return figure
+
+
+def truss(result: Result) -> Figure:
+    """Each member as wide as its area, and colored by its largest stress over the load cases."""
+    structure = result.problem.model
+    assert isinstance(structure, Truss)
+    areas = result.x["areas"].cpu()[structure.group_of].numpy()
+    stresses = result.outputs["stress"].cpu().view(-1, len(areas)).numpy()
+    stress = np.take_along_axis(stresses, np.abs(stresses).argmax(0)[None], 0)[0]
+    nodes, spatial = structure.coordinates, structure.coordinates.shape[1] == 3
+    figure, axes = _figure(f"Weight {result.objective:.7g}; width shows area", spatial)
+    reach = np.abs(stress).max()
+    style: dict[str, Any] = {
+        "cmap": "coolwarm",
+        "norm": Normalize(-reach, reach),
+        "linewidths": 0.6 + 6 * areas / areas.max(),
+    }
+    members = (Line3DCollection if spatial else LineCollection)(
+        list(nodes[structure.members]), array=stress, **style
+    )
+    axes.add_collection(members)
+    axes.scatter(*nodes.T, s=6, color="black", zorder=3)
+    axes.scatter(*nodes[structure.held.any(1)].T, s=120, marker="^", color="tab:green", zorder=3)
+    axes.set_aspect("equal")
+    figure.colorbar(members, ax=axes, label="stress (tension is positive)", pad=0.1)
+    return figure
+
+
+def tour(result: Result) -> Figure:
+    """The cities in order; on a circle if their file gave no coordinates."""
+    model, order = result.problem.model, result.x["tour"].cpu().numpy()
+    assert isinstance(model, Tour)
+    angles = np.linspace(0, 2 * np.pi, len(order), endpoint=False)
+    cities = np.stack([np.cos(angles), np.sin(angles)], 1) if model.coordinates is None else model.coordinates
+    figure, axes = _figure(f"Tour of length {result.objective:.9g}")
+    axes.plot(*cities[[*order, order[0]]].T, marker="o", markersize=4)
+    axes.set_aspect("equal")
+    return figure
+
+
+def of_result(result: Result, seen: Scatter) -> dict[str, Figure]:
+    """Every figure that suits a result, by name."""
+    figures = (
+        {"convergence": convergence(result)}
+        if result.history.numel() and result.history.shape[-2] > 1
+        else {}
+    )
+    if seen.steps:
+        figures["scatter"] = scatter(result, seen)
+    for kind, draw in ((Truss, truss), (Tour, tour)):
+        if isinstance(result.problem.model, kind) and not result.batched and result.objective.isfinite():
+            figures[draw.__name__] = draw(result)
+    return figures
+
+
+def _details(predictor: Predictor) -> dict[str, Any]:
+    if not predictor.report.details:
+        raise ValueError(
+            "this figure needs a predictor fresh from `train`; a saved one keeps only the report's figures"
+        )
+    return {name: value.cpu().numpy() for name, value in predictor.report.details.items()}
+
+
+def parity(predictor: Predictor) -> Figure:
+    """Unrefined predictions against the optima, on new instances, for the first few variables."""
+    details, names = _details(predictor), predictor.problem.spaces(predictor.device)[0].columns()[:PANELS]
+    columns = min(3, len(names)) if len(names) != 4 else 2
+    rows = math.ceil(len(names) / columns)
+    figure = Figure(figsize=(0.5 + 3.2 * columns, 3.2 * rows), layout="constrained")
+    for position, (name, optimal, predicted) in enumerate(
+        zip(names, details["optimal"], details["predicted"]), 1
+    ):
+        axes = figure.add_subplot(rows, columns, position)
+        axes.axline((optimal[0], optimal[0]), slope=1, color="gray", linewidth=0.8)
+        axes.scatter(optimal, predicted, s=6)
+        axes.set(title=_text(name), xlabel="optimal", ylabel="predicted")
+    return figure
+
+
+def errors(predictor: Predictor) -> Figure:
+    """The unrefined gap over the two parameters that it depends on most."""
+    details, names = _details(predictor), predictor.problem.spaces(predictor.device)[1].columns()
+    gap, parameters = np.nan_to_num(details["gap"], nan=np.inf).clip(1e-9, 1), details["parameters"]
+
+    def influence(row: int) -> float:
+        parts = np.array_split(np.log(gap)[parameters[row].argsort()], min(5, len(gap)))
+        return float(np.var([part.mean() for part in parts]))
+
+    rows = sorted(range(len(names)), key=influence, reverse=True)[:2]
+    figure, axes = _figure("Gap before refinement (1 if not feasible)")
+    heights = parameters[rows[1]] if len(rows) > 1 else gap
+    order = gap.argsort()
+    points = axes.scatter(
+        parameters[rows[0]][order], heights[order], c=gap[order], s=12, norm=LogNorm(1e-9, 1)
+    )
+    axes.set(xlabel=_text(names[rows[0]]), ylabel=_text(names[rows[1]]) if len(rows) > 1 else "gap")
+    figure.colorbar(points, ax=axes, label="gap")
+    return figure

@@ -1,0 +1,187 @@
+"""CSV tables: cases in, as people and spreadsheets save them, and designs out."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnopt.files import replacing
+from nnopt.problem.checks import Array
+from nnopt.problem.space import column_names
+from nnopt.problem.table import match_columns, read_cells
+from nnopt.problem.variables import Choice, Real
+from nnopt.solvers.result import Result
+
+MAX_BYTES = 2**28
+HEADER_WITHIN = 50
+DELIMITERS = ";\t,|"
+BLOCK = 2**15
+# Bytes that are not UTF-8 pass through to the output as they came.
+UNDECODED = "surrogateescape"
+
+
+class Table(NamedTuple):
+    values: dict[str, Array]
+    extras: list[tuple[str, list[str]]]  # the other columns: title and cells
+
+
+def read_table(path: Path, variables: Mapping[str, Real]) -> Table:
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no table at {path}")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MB; split it")
+    try:
+        with path.open(encoding="utf-8-sig", errors=UNDECODED, newline="") as file:
+            return _read(file, variables)
+    except (ValueError, csv.Error) as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _read(file: io.TextIOBase, variables: Mapping[str, Real]) -> Table:
+    if not variables:
+        raise ValueError("this problem has no parameters, so a table has nothing to set")
+    opening = list(itertools.islice(file, HEADER_WITHIN))
+    if any("\0" in line for line in opening):
+        raise ValueError("this is not CSV text in UTF-8, but a workbook or UTF-16; save it as 'CSV UTF-8'")
+    above, delimiter = _find_header(opening, variables)
+    reader = csv.reader(
+        itertools.chain(opening[above:], file), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
+    header, lines = [title.strip() for title in next(reader)], []
+    matched = match_columns(header, variables)
+    cells: list[list[str]] = [[] for _ in header]
+    try:
+        for row in reader:
+            if not any(map(str.strip, row)):
+                continue
+            lines.append(above + reader.line_num)
+            if len(row) != len(header):
+                if any(map(str.strip, row[len(header) :])):
+                    raise ValueError(
+                        f"row {lines[-1]} has {len(row)} cells under {len(header)} titles; is there a decimal comma?"
+                    )
+                row += [""] * len(header)
+            for column, cell in zip(cells, row):
+                column.append(cell)
+    except csv.Error as error:
+        raise ValueError(
+            f"a quotation mark is astray after row {lines[-1] if lines else above + 1} ({error})"
+        ) from None
+    used = sorted(position for positions in matched.values() for position in positions)
+    parts = [name for name in matched if isinstance(kind := variables[name], Choice) and kind.labels]
+    numeric = [position for position in used if not any(position in matched[name] for name in parts)]
+    comma = _has_decimal_commas({header[position]: cells[position] for position in numeric}, lines, delimiter)
+
+    def numbers(position: int) -> Array:
+        if position not in numeric:
+            return np.array([cell.strip() for cell in cells[position]], dtype=object)
+        column = [cell.replace(",", ".") for cell in cells[position]] if comma else cells[position]
+        return read_cells(column, header[position], lambda row: f"row {lines[row]}")
+
+    values = {
+        name: np.stack([*map(numbers, at)], -1).reshape(-1, *variables[name].shape)
+        for name, at in matched.items()
+    }
+    extras = [
+        (title, cells[i]) for i, title in enumerate(header) if i not in used and (title or any(cells[i]))
+    ]
+    return Table(values, extras)
+
+
+def _find_header(lines: list[str], variables: Mapping[str, Real]) -> tuple[int, str]:
+    """The line and delimiter that give the most of the wanted names; of those, the most cells."""
+    wanted = {
+        "".join(c.split()).casefold()
+        for name, kind in variables.items()
+        for c in column_names(name, kind.shape)
+    }
+
+    def score(candidate: tuple[int, str]) -> tuple[int, int]:
+        titles = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True))
+        return len(wanted & {"".join(title.split()).casefold() for title in titles}), sum(map(bool, titles))
+
+    candidates = [(number, mark) for number, line in enumerate(lines) if line.strip() for mark in DELIMITERS]
+    if not candidates:
+        raise ValueError("the file is empty")
+    return max(candidates, key=score)
+
+
+def _has_decimal_commas(columns: dict[str, list[str]], lines: Sequence[int], delimiter: str) -> bool:
+    """Refuses to guess whether 1,234 or 1.234 has a thousands separator."""
+
+    def marked(mark: str) -> Iterable[tuple[str, int, str]]:
+        return (
+            (title, row, cell.strip())
+            for title, cells in columns.items()
+            for row, cell in enumerate(cells)
+            if mark in cell
+        )
+
+    def refuse(example: tuple[str, int, str], cause: str) -> ValueError:
+        title, row, cell = example
+        return ValueError(
+            f"row {lines[row]}, column {title!r}: {cell!r} is ambiguous, since {cause}. Write numbers as 1234.5"
+        )
+
+    comma, point = next(iter(marked(",")), None), next(iter(marked(".")), None)
+    if comma and point:
+        raise refuse(comma, f"the table also has {point[2]!r}")
+    # Semicolons go with decimal commas; with a single column there is no delimiter to tell by.
+    semicolons = delimiter == ";" and (len(columns) > 1 or not comma)
+    mark, doubtful = (".", point if len(columns) > 1 else None) if semicolons else (",", comma)
+    if doubtful and all(
+        re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+", cell) for *_, cell in marked(mark)
+    ):
+        raise refuse(doubtful, f"{mark!r} may separate thousands or decimals")
+    return comma is not None
+
+
+def _as_text(cell: str) -> str:
+    """Keeps a spreadsheet from running a cell as a formula."""
+    risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
+    return "'" + cell if risky and not re.fullmatch(r"\s*[+-]\d*[.,]?\d+([eE][+-]?\d+)?\s*", cell) else cell
+
+
+def write_designs(path: Path, result: Result, table: Table | None, extrapolated: bool) -> None:
+    """The table's other columns, then parameters, variables, outputs, `feasible` and `status`."""
+    count, labels = len(result.objective) if result.batched else 1, result.labels
+    named: dict[str, Any] = result.parameters | result.x | result.outputs
+    named |= {f"{name}_standard_error": error for name, error in result.standard_errors.items()}
+    named |= {
+        name: np.vectorize(lambda label: _as_text(str(label)), otypes=[object])(chosen)
+        for name, chosen in labels.items()
+    }
+    marks = ({"extrapolated": result.extrapolated} if extrapolated else {}) | {"feasible": result.feasible}
+    columns: list[tuple[str, Any]] = []
+    for name, value in [
+        *((f"{n}_value" if n in (*marks, "status") else n, v) for n, v in named.items()),
+        *marks.items(),
+    ]:
+        array = value if isinstance(value, np.ndarray) else value.cpu().numpy()
+        titles = column_names(name, array.shape[result.batched :])
+        columns += zip(titles, array.reshape(count, len(titles)).T)
+    columns.append(
+        (
+            "status",
+            np.array([status.name for status in result.status] if result.batched else [result.status.name]),
+        )
+    )
+    taken = {title for title, _ in columns}
+    extras = [
+        (f"input_{title}" if title in taken else title, cells)
+        for title, cells in (table.extras if table else [])
+    ]
+    with (
+        replacing(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors=UNDECODED, newline="") as file,
+    ):
+        writer = csv.writer(file)
+        writer.writerow(_as_text(title) for title, _ in extras + columns)
+        for block in (slice(first, first + BLOCK) for first in range(0, count, BLOCK)):
+            texts = [map(_as_text, cells[block]) for _, cells in extras]
+            writer.writerows(zip(*texts, *(cells[block].tolist() for _, cells in columns)))
