@@ -16,7 +16,7 @@ refine: true # false skips the local refinement
 budget: null # the most evaluations for each case; for train, in all
 seconds: null # a deadline
 seed: 0 # the same seed gives the same answer
-device: cpu # or cuda
+device: cpu # cpu or cuda
 workers: null # processes for a simulator
 timeout: null # seconds after which a simulator call has failed
 executor: null # the address of a Dask scheduler to run a simulator on

@@ -86,3 +86,8 @@ def wave_optimum(a1, a2, a3, a4, a5):
             20,
         )
     return wave(x).min(0)
+
+
+def as_table(parameters):
+    """A dict of parameter batches as one array (N, P)."""
+    return np.column_stack(list(parameters.values()))

@@ -1,5 +1,6 @@
 """The `nnopt` command: one Hydra application."""
 
+import math
 import os
 import re
 import sys
@@ -49,18 +50,12 @@ Settings
 Exit status: 0 if every answer is feasible, 3 if some are not, 130 after Ctrl-C, 1 for an error."""
 
 
-class Failed(Exception):
-    """A job's error, already shown."""
-
-
 def main() -> None:
     try:
         sys.exit(_launch(sys.argv[1:]))
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         sys.exit(INTERRUPTED)
-    except Failed:
-        sys.exit(ERROR)
     except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
         message = re.split(r"\n+(?:Config search path|See https|To append|\s+full_key)", str(error))[0]
         print("Error:", re.sub(r"\n\t", " ", message), file=sys.stderr)
@@ -80,27 +75,29 @@ def _launch(words: list[str]) -> int:
     overrides = [_opened(word) for word in _resumed([word for word in words if _key(word)])]
     sys.argv[1:] = [f"command={command}", *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here rather than to Hydra's printer
-    # Hydra drops what a job returns, and a launcher may run it in another process.
-    with tempfile.TemporaryDirectory() as scratch:
-        marker = Path(scratch, "not-feasible")
+    # Hydra drops what a job returns, and a launcher may run it in another process: jobs leave marks instead.
+    with tempfile.TemporaryDirectory() as marks:
 
         def job(config: DictConfig) -> float:
-            return _job(config, marker)
+            return _job(config, Path(marks))
 
         hydra.main(config_path="pkg://nnopt.conf", config_name="config", version_base="1.3")(job)()
-        return NOT_FEASIBLE if marker.exists() else 0
+        return min((int(mark.name) for mark in Path(marks).iterdir()), default=0)
 
 
-def _job(config: DictConfig, marker: Path) -> float:
+def _job(config: DictConfig, marks: Path) -> float:
     """Returns the score that a Hydra sweeper would minimize."""
     try:
         with Run(config) as run:
             score, feasible = COMMANDS[config.command](run)
+        status = 0 if feasible else NOT_FEASIBLE
     except Exception as error:
+        if not marks.exists():  # on another machine, where only Hydra can carry the failure back
+            raise
         print(explain(error), file=sys.stderr)
-        raise Failed from None
-    if not feasible and marker.parent.exists():
-        marker.touch()
+        score, status = math.nan, ERROR
+    if status and marks.exists():
+        (marks / str(status)).touch()
     return score
 
 

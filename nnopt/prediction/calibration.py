@@ -25,10 +25,12 @@ def calibrate(labeler: Labeler, networks: Networks, held: Labels, unsolvable: bo
     space = labeler.evaluator.space
     if networks.heads > 1 and held.size >= 200:
         target = space.to_unit(held.x)[:, None]
-        distances = (networks(held.parameters)[: space.size].clamp(0, 1) - target).abs().amax(0)
+        distances = (networks.by_head(held.parameters)[: space.size].clamp(0, 1) - target).abs().amax(0)
         if prune:
             networks = with_heads(networks, distances.argmin(0).unique())
-        ranked = networks.shortlisted(networks(held.parameters), networks.heads)[: space.size]
+        ranked = networks.shortlisted(networks(held.parameters), networks.heads)[: space.size].unflatten(
+            1, (networks.heads, -1)
+        )
         reached = (ranked.clamp(0, 1) - target).abs().amax(0).cummin(0).values
         # Held-out labels are few, so one more head than they ever needed is kept for safety.
         needed = int((reached > reached[-1] + NEARER).any(1).sum()) + 1

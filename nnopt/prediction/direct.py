@@ -11,7 +11,7 @@ from nnopt.prediction.labels import Labeler, Labels, magnitudes
 from nnopt.prediction.networks import Networks
 
 # The share of bold designs that may need repair. Fewer would cost objective in all the others.
-BROKEN = 0.35
+BROKEN = 0.15
 # A retreat aims this many typical violations inside, and is penalized this many times harder.
 CAUTION_MARGIN, CAUTION_PENALTY = 10.0, 20.0
 ADAPTATION = 0.01

@@ -12,16 +12,21 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nnopt.files import replacing
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
 from nnopt.problem.evaluator import Evaluator, Traits
-from nnopt.problem.limits import FEASIBLE_BELOW, Limits
+from nnopt.problem.guard import function_name
+from nnopt.problem.limits import Limits
+from nnopt.problem.tracing import RULES
 from nnopt.solvers.run import evaluating
 
-# The shares of a head's retreat at which the graph tries a design.
-RETREATS = torch.tensor([0.0, 0.25, 1.0], dtype=torch.float32)[:, None, None]
+# The shares of a head's retreat at which the graph tries a design. If none is feasible, it gives the first.
+RETREATS = torch.tensor([1.0, 0.2, 0.0], dtype=torch.float32)[:, None, None]
+UNFIT = torch.tensor(1e300, dtype=torch.float64)
+ARITHMETIC = {*RULES, "clamp", "clamp_min", "clamp_max"}
 
 
 class _Graph(torch.nn.Module):
@@ -54,7 +59,7 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
 
         def verified(parameters: Tensor) -> tuple[Tensor, Tensor]:
             """The best of every head's design and of points along its retreat, all in one call of the model."""
-            outputs = networks(parameters.clamp(domain.low, domain.high))
+            outputs = networks.by_head(parameters.clamp(domain.low, domain.high))
             unit = outputs[: space.size]
             if networks.retreats:
                 unit = torch.addcmul(
@@ -63,11 +68,12 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
             count = unit.shape[1]
             tiled = parameters.repeat(1, count)
             x = networks.designs(space, unit.flatten(1), tiled)
-            inputs, found = evaluator.named(x, tiled)
-            rank = limits.judge(limits.stack(inputs | found)).rank
-            lowest, best = rank.unflatten(0, (count, -1)).min(0)
+            with _DoubleScalars():
+                inputs, found = evaluator.named(x, tiled)
+                score = _score(limits, limits.stack(inputs | found))
+            lowest, best = score.unflatten(0, (count, -1)).min(0)
             chosen = x.unflatten(1, (count, -1)).gather(1, best.expand(space.size, 1, -1))[:, 0]
-            return _as_values(evaluator, chosen), lowest < torch.tensor(FEASIBLE_BELOW, dtype=torch.float64)
+            return _as_values(evaluator, chosen), lowest < UNFIT
 
         def candidates(parameters: Tensor) -> tuple[Tensor]:
             designs = _as_values(evaluator, networks.proposals(space, parameters))
@@ -89,6 +95,32 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         if len(model.graph.output) == 1:
             warnings.warn(f"{path}: {note}", stacklevel=3)
         return note
+
+
+def _score(limits: Limits, values: Tensor) -> Tensor:
+    """The objective where feasible. Only comparisons judge, since ONNX's reductions pass over NaN."""
+    objective = values[limits.objective_row]
+    fit = objective.abs() < UNFIT
+    if limits.count:
+        residuals, scale = limits.measure(values)
+        scale = limits.with_absolute(scale) if limits.problem.absolute else scale
+        fit = fit & (limits.excess(residuals) <= scale * limits.problem.relative).all(0)
+    return torch.where(fit, objective if limits.problem.sign > 0 else -objective, UNFIT)
+
+
+class _DoubleScalars(TorchFunctionMode):
+    """The exporter would round Python's numbers to float32, which is coarser than the tolerance."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function_name(func).strip("_")
+        if name in ARITHMETIC and any(isinstance(a, Tensor) and a.dtype == torch.float64 for a in args):
+            args = [
+                torch.tensor(a, dtype=torch.float64)
+                if type(a) in (int, float) and float(np.float32(a)) != a
+                else a
+                for a in args
+            ]
+        return func(*args, **(kwargs or {}))
 
 
 def _as_values(evaluator: Evaluator, codes: Tensor) -> Tensor:

@@ -273,7 +273,7 @@ class Fitting:
 
     def _misses(self, labels: Labels) -> Tensor:
         """The parameters of the twentieth of `labels` that the nearest head is farthest from."""
-        outputs = self.networks(labels.parameters)[: self.space.size]
+        outputs = self.networks.by_head(labels.parameters)[: self.space.size]
         distances = self._distances(outputs, self.space.to_unit(labels.x)).amin(0)
         return take(labels.parameters, distances.topk(max(1, labels.size // 20)).indices)
 

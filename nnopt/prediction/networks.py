@@ -12,6 +12,8 @@ from nnopt.problem.space import WIDE_RATIO, Space
 
 Layers = list[tuple[Tensor, Tensor]]  # weight (out, in) and bias (out, 1), in float32
 
+BLOCK = 1024  # instances whose hidden layers fit in the cache
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "logistic": torch.sigmoid,
@@ -105,18 +107,28 @@ class Networks:
         return torch.cat([scaled, torch.addmm(self.waves[:, -1:], self.waves[:, :-1], scaled).sin()])
 
     def __call__(self, parameters: Tensor) -> Tensor:
-        """(outputs of a head, H, N)."""
+        """(outputs of a head, H·N)."""
+        if parameters.is_cpu and isinstance(count := parameters.shape[1], int) and count > BLOCK:
+            parts = [self(part).unflatten(1, (self.heads, -1)) for part in parameters.split(BLOCK, 1)]
+            return torch.cat(parts, 2).flatten(1)
         inputs = self.inputs(parameters)
         outputs = [forward(layers, self.activations, inputs) for layers in self.stacks]
         if len(outputs) > 1:
-            return torch.stack(outputs, 1)
-        return outputs[0].unflatten(0, (-1, self.heads))
+            return torch.cat(outputs, 1)
+        return outputs[0] if self.heads == 1 else outputs[0].unflatten(0, (-1, self.heads)).flatten(1)
+
+    def by_head(self, parameters: Tensor) -> Tensor:
+        """(outputs of a head, H, N)."""
+        return self(parameters).unflatten(1, (self.heads, -1))
 
     def shortlisted(self, outputs: Tensor, count: int) -> Tensor:
-        """The `count` heads with the highest scores, best first."""
-        if self.heads == 1 or len(self.stacks) > 1:
-            return outputs[:, :count]
-        return outputs.gather(1, outputs[-1].topk(count, 0).indices.expand(outputs.shape[0], -1, -1))
+        """Of all heads' `outputs`, those of the `count` with the highest scores, best first."""
+        if self.heads == 1:
+            return outputs
+        outputs = outputs.unflatten(1, (self.heads, -1))
+        if len(self.stacks) > 1:
+            return outputs[:, :count].flatten(1)
+        return outputs.gather(1, outputs[-1].topk(count, 0).indices.expand(len(outputs), -1, -1)).flatten(1)
 
     def designs(self, space: Space, unit: Tensor, parameters: Tensor) -> Tensor:
         """Allowed designs (D, n), for points of the unit cube (D, n) and their parameters (P, n)."""
@@ -127,7 +139,7 @@ class Networks:
 
     def proposals(self, space: Space, parameters: Tensor) -> Tensor:
         """Every head's design, (D, H·N)."""
-        unit = self(parameters)[: space.size].flatten(1)
+        unit = self(parameters)[: space.size]
         return self.designs(
             space, unit, parameters if self.plane is None else parameters.repeat(1, self.heads)
         )

@@ -65,7 +65,7 @@ class Query:
         # A tight budget is shared between choosing a head and improving on it.
         affordable = gate.remaining / 3 if refine and len(space.free) else gate.remaining
         self.count = count = int(max(1, min(networks.shortlist, affordable)))
-        self.outputs = networks.shortlisted(networks(inside), count).flatten(1)
+        self.outputs = networks.shortlisted(networks(inside), count)
         self.x = networks.designs(space, self.outputs[: space.size], gate.tiled(count))
         if networks.stored is not None:
             known, optima = networks.recall(gate.parameters)
@@ -90,11 +90,12 @@ class Query:
         gate, networks = self.gate, self.networks
         if self.refine:
             yield from self._refine(started)
-        elif gate.limits.count and self.found.rank.max() >= FEASIBLE_BELOW:
+        elif self.found.rank.max().item() >= FEASIBLE_BELOW:
             yield from self._repair()
-        elif not extrapolated.any() and gate.best_rank.max() < FEASIBLE_BELOW:
+        elif not extrapolated.any():
             return
-        failed = ~gate.feasible & (self.refine or not networks.repair_suffices)
+        # Where training showed that an instance beyond repair has no feasible design, searching on is waste.
+        failed = ~gate.feasible & (not networks.repair_suffices or (self.refine and networks.several_optima))
         for rows, thorough in ((extrapolated, True), (failed & ~extrapolated, networks.several_optima)):
             if len(at := rows.nonzero()[:, 0]) and len(at := at[gate.can_afford(at)]):
                 with gate.only(at) as part:
@@ -102,7 +103,7 @@ class Query:
                     if isinstance(solver, Local) and not thorough:
                         solver = Local(starts=min(4, solver.starts))
                     yield from search(part, solver, part.best_x.clone(), refine=True)
-        if self.refine and not (gate.settled() | ~gate.feasible).all():
+        if self.refine:
             yield from polish(gate, gate.everyone(), Streams(gate.seeds))
 
     def _merit(self) -> Tensor:
@@ -123,7 +124,7 @@ class Query:
         if len(at) and self.networks.retreats:
             met = self._retreat(at, owner, x)
             owner, x = owner[~met], x[:, ~met]
-        if not len(gate.space.free):
+        if not len(gate.space.free) or not gate.limits.count:
             return
         for _ in range(REPAIR_STEPS):
             if not len(owner):

@@ -112,7 +112,7 @@ class Gate:
         evaluator, copies = self.evaluator, x.shape[1] // self.size
         if owner is None and not evaluator.simulation and copies <= self.remaining:
             self.most += copies
-            self.evaluations += copies
+            self.evaluations.add_(copies)
             if order:
                 self.derivatives += copies * order
             parameters = self.tiled(copies)
@@ -199,9 +199,9 @@ class Gate:
         """Keeps each instance's best. The first offer must cover every instance, with no `owner`."""
         size, rank = self.size, found.rank
         owner = None if self.best is None else owner
-        parts = [rank[None], found.violation[None], x, found.values]
+        parts = [torch.stack([rank, found.violation]), x, found.values]
         if owner is None:
-            if len(rank) > size:
+            if x.shape[1] > size:
                 winner = torch.arange(size, device=rank.device).add_(
                     rank.view(-1, size).min(0).indices, alpha=size
                 )

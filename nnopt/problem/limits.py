@@ -137,9 +137,11 @@ class Limits:
 
     def unstack(self, values: Tensor) -> dict[str, Tensor]:
         """The outputs in `values`, by name, batch axis first."""
+        if not any(self.shapes.values()):
+            return dict(zip(self.outputs, values.unbind()))
         rows = self.rows
         return {
-            name: values[rows[name].start : rows[name].stop].T if shape else values[rows[name].start]
+            name: values[rows[name].start : rows[name].stop].t() if shape else values[rows[name].start]
             for name, shape in self.outputs.items()
         }
 
@@ -162,30 +164,49 @@ class Limits:
             return torch.maximum(residuals, residuals * (1 - 2 * self.equality))
         return residuals
 
+    def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """The residuals, and the scale of each: its limit's magnitude, unless that is nearly zero."""
+        ends = self.ends(values)
+        return (values.index_select(0, self.value_rows) - ends) * self.signs, torch.maximum(
+            ends.abs(), self.floor
+        )
+
+    def with_absolute(self, scale: Tensor) -> Tensor:
+        """Scales such that the one relative tolerance also stands for the absolute ones."""
+        return torch.where(self.absolute > 0, self.absolute / self.problem.relative, scale)
+
     def judge(self, values: Tensor, margins: Tensor | None = None) -> Evaluation:
         """Feasible before infeasible, then the objective, else the least violation. NaN comes last.
 
         `margins` (V, n) are kept between each value and its inequalities.
         """
-        problem, ends = self.problem, self.ends(values)
+        problem = self.problem
         objective = values[self.objective_row] if problem.sign > 0 else -values[self.objective_row]
         if not self.count:
             rank = objective.nan_to_num(math.inf, math.inf, math.inf)
-            return Evaluation(values, objective, values[:0], values[:0], (rank * 0).abs_(), rank)
-        residuals = (values.index_select(0, self.value_rows) - ends) * self.signs
+            return Evaluation(values, objective, values[:0], values[:0], rank * 0, rank)
+        residuals, scale = self.measure(values)
         if margins is not None:
             residuals = residuals + margins[self.value_rows] * ~self.equality
-        scale = torch.maximum(ends.abs(), self.floor)
         excess = self.excess(residuals)
         violation = lean = _worst(excess / scale)
         if problem.absolute:
-            scale = torch.where(self.absolute > 0, self.absolute / problem.relative, scale)
+            scale = self.with_absolute(scale)
             violation = _worst(excess / scale)
         charged = torch.addcmul(objective, objective.abs(), lean, value=LEAN_CHARGE)
         # Adding `charged` carries an undefined objective into an infeasible design's rank too.
-        rank = torch.where(violation > problem.relative, violation * INFEASIBLE + charged * 0, charged)
+        rank = torch.where(
+            violation > problem.relative, torch.add(violation * INFEASIBLE, charged, alpha=1e-300), charged
+        )
         rank = rank.nan_to_num(math.inf, math.inf, math.inf)
-        return Evaluation(values, objective, residuals, scale.expand_as(residuals), violation, rank)
+        return Evaluation(
+            values,
+            objective,
+            residuals,
+            scale if self.any_named else scale.expand_as(residuals),
+            violation,
+            rank,
+        )
 
     def shortfall(self, found: Evaluation) -> Tensor:
         """The sum of the excesses, each as a share of its output's size. Unlike `violation`, it is mild at 0."""
@@ -215,7 +236,7 @@ class Limits:
 
 
 def _worst(excess: Tensor) -> Tensor:
-    return excess.amax(0).clamp(0, 1e100).abs_()
+    return excess.amax(0).clamp(0, 1e100)
 
 
 def _objective_name(problem: Problem, outputs: Shapes) -> str:

@@ -45,14 +45,17 @@ class Space:
             for name, v in variables.items()
             if isinstance(v, Choice)
         }
+        self.plain = not self.tables and not any(v.shape for v in kinds)
         self.nominal = column([_nominal(v) for v in kinds])
 
     def decode(self, codes: Tensor) -> dict[str, Tensor]:
-        """Codes (D, n) as the model receives them: (n,) or (n, size) by name."""
+        """Codes (D, n) as the model receives them: (n,) or (n, size) by name. One design (D,) has no n."""
+        if self.plain and not codes.requires_grad:  # autograd forbids writing to what `unbind` gives
+            return dict(zip(self.variables, codes.unbind()))
         values = {}
         for name, variable in self.variables.items():
             rows = self.slices[name]
-            value = codes[rows].T.contiguous() if variable.shape else codes[rows.start]
+            value = codes[rows].t().contiguous() if variable.shape else codes[rows.start]
             if name in self.tables:
                 value = self.tables[name][value.long()]
             values[name] = value.long() if isinstance(variable, Permutation) else value
@@ -109,10 +112,9 @@ class Space:
 
     def from_unit(self, unit: Tensor) -> Tensor:
         """Points of the unit cube (D, n) as allowed designs. Values beyond it land on the bounds."""
-        unit = unit.double()
         codes = torch.addcmul(self.low, unit, self.width)
         if self.any_wide:
-            codes = torch.where(self.wide, self.low * (unit * self._log_ratio()).exp(), codes)
+            codes = torch.where(self.wide, self.low * (self._log_ratio() * unit).exp(), codes)
         if self.any_discrete:
             codes = torch.where(self.discrete, (codes + unit).floor(), codes)
         for rows in self.orders:

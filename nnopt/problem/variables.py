@@ -1,5 +1,6 @@
 """The kinds of variable. Inside the library each element of a variable is one float64 *code*."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -38,7 +39,7 @@ class Real:
     def encode(self, value: Any, what: str) -> Array:
         """The user's value or values as codes."""
         codes = as_numbers(value, what)
-        if not np.isfinite(codes).all():
+        if not (np.isfinite(codes).all() if codes.ndim else math.isfinite(codes)):
             raise ValueError(f"{what} must be finite, got {codes[~np.isfinite(codes)][0]} (NaN or infinite)")
         return codes
 

@@ -85,9 +85,10 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
     outcome = yield from minimize_or_restore(
         structure, expand, x[free], distance, cull if several else None, worth_restoring
     )
-    if len(at := outcome.converged.nonzero()[:, 0]):
+    if len(at := (outcome.converged | outcome.blocked).nonzero()[:, 0]):
         rank = gate.evaluate(whole(take(outcome.x, at), at), owner[at]).rank.minimum(outcome.rank[at])
-        outcome.rank[at], outcome.converged[at] = rank, rank < FEASIBLE_BELOW
+        outcome.rank[at] = rank
+        outcome.converged.logical_and_(outcome.rank < FEASIBLE_BELOW)
     return outcome
 
 

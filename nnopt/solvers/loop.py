@@ -95,7 +95,7 @@ class Loop:
         self.deadline = gate.deadline
         self.ended: Status | None = None
         self._room, self._stride = history, 1
-        self._history: list[tuple[Tensor, Tensor]] = []
+        self._history: list[Tensor] = []
 
     def run(self, steps: Steps[T]) -> T | None:
         """What the method returns; or None, with `ended` set, if it is cut short."""
@@ -124,20 +124,21 @@ class Loop:
 
     def _remember(self) -> None:
         if self._room and self.step % self._stride == 0:
-            self._history.append((self.gate.evaluations.clone(), self.gate.best_rank.clone()))
+            self._history.append(self._point())
             if len(self._history) >= self._room:
                 self._history, self._stride = self._history[1::2], 2 * self._stride
 
     def history(self) -> Tensor:
         """(N, T, 2): evaluations, and the best feasible objective by then or NaN."""
         gate = self.gate
-        objective = torch.where(gate.feasible, gate.best_values[gate.limits.objective_row], math.nan)
-        last = torch.stack([gate.evaluations.double(), objective], 1)[:, None]
-        if not self._history:
-            return last
-        evaluations, ranks = (torch.stack(column, 1) for column in zip(*self._history))
-        ranks = ranks.where(ranks < FEASIBLE_BELOW, math.nan) * gate.limits.problem.sign
-        return torch.cat([torch.stack([evaluations.double(), ranks], 2), last], 1)
+        points = [*self._history, self._point()]
+        return points[0] if len(points) == 1 else torch.cat(points, 1)
+
+    def _point(self) -> Tensor:
+        gate = self.gate
+        assert gate.best is not None
+        objective = gate.best[2 + gate.space.size + gate.limits.objective_row].where(gate.feasible, math.nan)
+        return torch.stack([gate.evaluations, objective], 1).unsqueeze_(1)
 
 
 class Effort:

@@ -39,6 +39,9 @@ def read_batch(problem: Problem, device: torch.device, parameters: Any, start: A
     if start is not None:
         parts["start"] = space.read(by_name(start, problem.variables), "start", fill=True)
         space.check_inside(parts["start"][0], "start")
+    if isinstance(seed, int) and seed >= 0 and start is None:
+        codes, batched = parts["parameters"]
+        return Batch(codes, None, torch.full(codes.shape[1:], seed, device=device), batched)
     seeds = np.asarray(seed.cpu() if isinstance(seed, Tensor) else seed)
     if seeds.ndim > 1 or (seeds.size and (seeds.dtype.kind not in "iu" or seeds.min() < 0)):
         raise ValueError(f"seed must be a whole number from 0, or a sequence of them, got {seed!r:.80}")
@@ -94,7 +97,7 @@ class Answer(NamedTuple):
     evaluations: Tensor
     derivatives: Tensor
     history: Tensor
-    errors: Tensor
+    errors: Tensor | None = None
     multipliers: Tensor | None = None
 
 
@@ -153,7 +156,6 @@ def _fresh_replications(evaluator: Evaluator, budget: float) -> int:
 def _answer(loop: Loop, fresh: int) -> Answer:
     gate = loop.gate
     assert gate.best is not None
-    rank = gate.best[0]
     status = torch.full_like(gate.seeds, Status.FINISHED if loop.ended is None else loop.ended)
     if loop.ended is None:
         if gate.certified is not None:
@@ -161,7 +163,7 @@ def _answer(loop: Loop, fresh: int) -> Answer:
         if gate.refused is not None:
             status.masked_fill_(gate.refused, Status.BUDGET)
     errors, multipliers = (
-        rank[:0],
+        None,
         gate.multipliers if gate.multipliers is not None and gate.settled() else None,
     )
     if fresh:
@@ -169,7 +171,7 @@ def _answer(loop: Loop, fresh: int) -> Answer:
         errors = torch.full_like(values, math.nan) if margins is None else margins / NOISE_MARGIN
         found = gate.limits.judge(values)
         gate.best = torch.cat([found.rank[None], found.violation[None], gate.best_x, values])
-    status.masked_fill_(gate.best[0] == math.inf, Status.UNDEFINED)
+    status.masked_fill_(gate.best_rank.isinf(), Status.UNDEFINED)
     return Answer(gate.best, status, gate.evaluations, gate.derivatives, loop.history(), errors, multipliers)
 
 
@@ -185,28 +187,29 @@ def assemble(
     answer, interrupted = finished
     space, simulation = evaluator.space, evaluator.simulation
     limits = evaluator.traits.limits if hasattr(evaluator, "traits") else None
-    codes, values = answer.best[2 : 2 + space.size], answer.best[2 + space.size :]
-    violation = answer.best[1]
+    best, violation = answer.best, None
     if limits and evaluator.problem.absolute:
-        violation = limits.reported_violation(limits.judge(values))
-    status = STATUSES[answer.status.cpu().numpy()]
+        violation = limits.reported_violation(limits.judge(best[2 + space.size :]))
 
     def shaped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {name: shaped(item) for name, item in value.items()}
         return value if batch.batched else value[0]
 
+    scores, codes, values = (best if batch.batched else best[:, 0]).split_with_sizes(
+        [2, space.size, best.shape[0] - 2 - space.size]
+    )
+    rank, own_violation = scores.unbind()
+    errors = answer.errors if batch.batched or answer.errors is None else answer.errors[:, 0]
     result = Result(
-        x=shaped(space.decode(codes)),
-        outputs=shaped(limits.unstack(values) if limits else {}),
-        objective=shaped(values[limits.objective_row] if limits else violation),
-        violation=shaped(violation),
-        feasible=shaped(answer.best[0] < FEASIBLE_BELOW),
-        status=shaped(status),
+        x=space.decode(codes),
+        outputs=limits.unstack(values) if limits else {},
+        objective=values[limits.objective_row] if limits else rank,
+        violation=own_violation.abs() if violation is None else shaped(violation),
+        feasible=rank < FEASIBLE_BELOW,
+        status=shaped(STATUSES[answer.status.cpu().numpy()]),
         evaluations=shaped(answer.evaluations),
         derivatives=shaped(answer.derivatives),
         extrapolated=shaped(extrapolated),
-        standard_errors=shaped(limits.unstack(answer.errors)) if limits and len(answer.errors) else {},
+        standard_errors=limits.unstack(errors) if limits and errors is not None else {},
         history=shaped(answer.history),
         solver=solver,
         seconds=time.perf_counter() - allowance.began,
@@ -215,7 +218,7 @@ def assemble(
         problem=evaluator.problem,
         _limits=limits,
         _multipliers=answer.multipliers,
-        _codes=codes,
+        _codes=codes if batch.batched else codes[:, None],
         _parameters=batch.parameters,
     )
     if interrupted:
@@ -227,13 +230,13 @@ def _join(evaluator: Evaluator, answers: list[Answer]) -> Answer:
     if not answers:
         values = evaluator.traits.limits.size if hasattr(evaluator, "traits") else 0
         best = evaluator.space.low.new_empty(2 + evaluator.space.size + values, 0)
-        return Answer(best, best[0].long(), best[0].long(), best[0].long(), best.new_empty(0, 1, 2), best[0])
+        return Answer(best, best[0].long(), best[0].long(), best[0].long(), best.new_empty(0, 1, 2))
     # A chunk with a shorter history repeats its last point.
     points = torch.arange(max(answer.history.shape[1] for answer in answers), device=evaluator.device)
     history = torch.cat([a.history[:, points.clamp(max=a.history.shape[1] - 1)] for a in answers])
     joined = {
         name: torch.cat([getattr(a, name) for a in answers], -1)
         for name in Answer._fields[:-1]
-        if name != "history"
+        if name != "history" and getattr(answers[0], name) is not None
     }
     return Answer(history=history, **joined)

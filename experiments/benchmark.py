@@ -1,0 +1,199 @@
+"""Speed beside the peers, in one run on one thread, at equal accuracy. `device=cuda` adds the GPU's rows."""
+
+import statistics
+
+import numpy as np
+import onnxruntime
+import torch
+from niapy.algorithms.basic import CuckooSearch
+from niapy.problems import Rastrigin
+from niapy.task import Task
+from scipy.optimize import dual_annealing
+
+import nnopt
+from experiments import peers
+from experiments.common import duration, experiment, timed
+from experiments.references import OPTIMA, as_table, gap, sample
+from nnopt import catalog
+
+CONTINUOUS = ["ibeam", "four_variable", "spring", "three_bar_truss", "cantilever", "welded_beam"]
+
+
+def row(work, ours, peer, theirs, accuracy):
+    ratio = theirs / ours
+    faster = f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2g}×"
+    return {
+        "work": work,
+        "ours": duration(ours),
+        "peer": peer,
+        "theirs": duration(theirs),
+        "faster": faster,
+        "accuracy": accuracy,
+    }
+
+
+def agreement(result, optima):
+    solvable = np.isfinite(optima)
+    gaps = gap(result, optima)[: len(optima)][solvable]
+    disputed = int(result.feasible.numpy()[~solvable].sum())
+    found = np.isfinite(gaps)
+    text = f"{found.mean():.2%} feasible, {(gaps <= 1e-6).mean():.2%} within 1e-6, mean gap {gaps[found].mean():.1e}"
+    return text + (
+        f"; {(~solvable).sum() - disputed} of IPOPT's {(~solvable).sum()} failures not feasible"
+        if not solvable.all()
+        else ""
+    )
+
+
+def family(name, parameters, size, report):
+    problem, table = getattr(catalog, name)(), as_table(parameters)
+    predictor = nnopt.train(problem, seconds=size.training_seconds)
+    optima, seconds = peers.ipopt(name).loop(table)
+    works = {
+        "cold `Local`": lambda: nnopt.solve(problem, nnopt.Local(), parameters=parameters),
+        "`predict`, refined": lambda: predictor.predict(parameters),
+        "`predict(refine=False)`": lambda: predictor.predict(parameters, refine=False),
+    }
+    for work, run in works.items():
+        result, ours = timed(run, size.repeats)
+        yield row(
+            f"{len(table):,} `{name}`, {work}",
+            ours / len(table),
+            "IPOPT loop",
+            seconds.mean(),
+            agreement(result, optima),
+        )
+    if name == "ibeam":
+        yield from one_query(predictor, table, optima, np.median(seconds), report.folder / "ibeam.onnx")
+
+
+def one_query(predictor, table, optima, theirs, path):
+    predictor.export_onnx(path)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(path, options)
+    feasible = session.run(["feasible"], {"parameters": table})[0][np.isfinite(optima)]
+    named = [dict(zip(predictor.problem.parameters, case)) for case in table[:2000].tolist()]
+    for work, run, queries, accuracy in [
+        ("`propose`", predictor.propose, named, "unverified"),
+        (
+            "`predict(refine=False)`",
+            lambda case: predictor.predict(case, refine=False),
+            named,
+            "as in the batch",
+        ),
+        ("`predict`, refined", predictor.predict, named[:200], "as in the batch"),
+        (
+            "ONNX file",
+            lambda case: session.run(None, case),
+            [{"parameters": c[None]} for c in table[:2000]],
+            f"{feasible.mean():.2%} feasible",
+        ),
+    ]:
+        ours = statistics.median(timed(lambda run=run, case=case: run(case))[1] for case in queries)
+        yield row(f"one `ibeam` query, {work}", ours, "one IPOPT solve", theirs, accuracy)
+
+
+def one_problem(name, seeds):
+    """Our time to finish by our own rule; the peers' to reach the optimum, which they are told."""
+    problem, optimum = getattr(catalog, name)(), OPTIMA[name]
+    target = optimum + 1e-6 * (abs(optimum) or 1)
+    nnopt.solve(problem)
+    runs = [timed(lambda seed=seed: nnopt.solve(problem, seed=seed)) for seed in range(seeds)]
+
+    def typical(run):
+        plains = [peers.Plain(problem, target) for _ in range(seeds)]
+        times = [
+            timed(lambda seed=seed, plain=plain: run(plain, seed))[1] for seed, plain in enumerate(plains)
+        ]
+        return statistics.median(t if plain.best <= target else np.inf for t, plain in zip(times, plains))
+
+    return {
+        "problem": name,
+        "within 1e-6": f"{sum(gap(result, optimum) <= 1e-6 for result, _ in runs)} of {seeds}",
+        "default solve": statistics.median(seconds for _, seconds in runs),
+        "differential evolution": min(
+            typical(lambda plain, seed, tuned=tuned: peers.evolve(plain, seed, 30_000, **tuned))
+            for tuned in peers.EVOLUTION_SETTINGS
+        ),
+        "SLSQP": typical(lambda plain, seed: peers.multi_start(plain, seed, 30_000)),
+    }
+
+
+def throughput(size):
+    problem, seeds, budget = catalog.rastrigin(), list(range(size.runs)), size.evaluations
+
+    def rastrigin(x):
+        return (x * x + 10 - 10 * np.cos(2 * np.pi * x)).sum()
+
+    task = Task(Rastrigin(10), max_evals=budget)
+    cuckoo = timed(lambda: CuckooSearch(population_size=25, seed=0).run(task))[1] / task.evals
+    found, seconds = timed(
+        lambda: dual_annealing(rastrigin, [(-5.12, 5.12)] * 10, maxfun=budget, no_local_search=True, rng=0)
+    )
+    for solver, peer, theirs in [
+        (nnopt.Cuckoo(), "niapy", cuckoo),
+        (nnopt.Annealing(), "`dual_annealing`", seconds / found.nfev),
+    ]:
+        result, ours = timed(
+            lambda solver=solver: nnopt.solve(problem, solver, seed=seeds, budget=budget, refine=False)
+        )
+        work = f"one evaluation of `{type(solver).__name__}`, {len(seeds):,} runs of 10-D `rastrigin`"
+        yield row(work, ours / int(result.evaluations.sum()), peer, theirs, "")
+
+
+def on_gpu(count, size):
+    problem = catalog.ibeam()
+    parameters, results = sample(problem, count), {}
+    torch.set_num_threads(2)
+    for device in ("cpu", "cuda"):
+        predictor = nnopt.train(problem, device=device, seconds=size.training_seconds)
+        for work, run in {
+            "cold `Local`": lambda device=device: nnopt.solve(
+                problem, nnopt.Local(), parameters=parameters, device=device
+            ),
+            "`predict`, refined": lambda predictor=predictor: predictor.predict(parameters),
+        }.items():
+            results.setdefault(work, []).append(timed(run, 2))
+    for work, ((cpu, theirs), (gpu, ours)) in results.items():
+        same = (
+            torch.isclose(cpu.objective, gpu.objective.cpu(), rtol=1e-6, atol=0)[cpu.feasible].double().mean()
+        )
+        yield row(
+            f"{count:,} `ibeam` on CUDA, {work}",
+            ours / count,
+            "two CPU threads",
+            theirs / count,
+            f"{same:.3%} agree",
+        )
+
+
+@experiment("benchmark")
+def main(config, size, report):
+    rows = list(family("ibeam", sample(catalog.ibeam(), size.instances), size, report))
+    rows += family("dc3_nonconvex", {"x": catalog.dc3_data()["X"][-size.dc3_rows :]}, size, report)
+    problems = [one_problem(name, size.seeds) for name in CONTINUOUS[: size.problems]]
+    means = {
+        key: statistics.geometric_mean(entry[key] for entry in problems) for key in list(problems[0])[2:]
+    }
+    for peer in ("differential evolution", "SLSQP"):
+        rows.append(
+            row(
+                "one design problem, default `solve`",
+                means["default solve"],
+                f"SciPy {peer}",
+                means[peer],
+                "geometric mean",
+            )
+        )
+    rows += throughput(size)
+    if config.device == "cuda":
+        rows += on_gpu(100 * size.instances, size)
+    report.table("speed", rows)
+    report.table(
+        "design_problems", [entry | {key: duration(entry[key]) for key in means} for entry in problems]
+    )
+
+
+if __name__ == "__main__":
+    main()
