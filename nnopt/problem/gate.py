@@ -263,6 +263,6 @@ class Gate:
 
     def alike(self, rank: Tensor, other: Tensor) -> Tensor:
         """Whether two ranks differ by no more than those of one optimum can."""
-        return (rank - other).abs() <= 1e-6 * rank.abs().minimum(other.abs()) + 1e-11 * min(
+        return (rank - other).abs() <= 1e-6 * rank.abs().minimum(other.abs()) + 1e-10 * min(
             self.limits.spread, 1.0
         )

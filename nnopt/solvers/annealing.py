@@ -87,8 +87,8 @@ class Annealing:
             step_size=0.1,
         )
 
-    def width(self, evaluator: Evaluator) -> int:
-        return math.prod(self._population(evaluator, math.inf))
+    def width(self, evaluator: Evaluator, budget: float) -> int:
+        return math.prod(self._population(evaluator, budget))
 
     def _population(self, evaluator: Evaluator, budget: float) -> tuple[int, int]:
         """Chains and proposals: as many designs a step as cost about what the step's overhead does."""

@@ -70,7 +70,8 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
         return gate.expand(whole(moved, rows), owner.gather(0, rows), weights)
 
     # Once half of an instance's starts have converged, the rest go on only while they lead.
-    lacking = owner.bincount(minlength=gate.size) / 2
+    half = owner.bincount(minlength=gate.size) / 2
+    lacking = half.clone()
     best = torch.full_like(gate.best_rank, math.inf)
 
     def cull(rows: Tensor, rank: Tensor, converged: Tensor, their_rank: Tensor) -> Tensor:
@@ -79,7 +80,7 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
         return (lacking[owner[rows]] > 0) | (rank < best[owner[rows]])
 
     def worth_restoring() -> Tensor:
-        return lacking[owner] > 0 if rivals else ~gate.feasible[owner] | (lacking[owner] <= 1)
+        return (lacking > 0.6 * half if rivals else ~gate.feasible | (half <= 1))[owner]
 
     several = rivals and len(owner) > gate.size
     outcome = yield from minimize_or_restore(

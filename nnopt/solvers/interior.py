@@ -66,7 +66,7 @@ class Scalars(NamedTuple):
 def accuracy(objective: Tensor, spread: float) -> Tensor:
     """The change in the objective that is too small to matter."""
     size = objective.abs()
-    return (size.clamp(max=spread) + 1e-6 * size).mul_(ACCURACY).add_(1e-15 * min(spread, 1.0))
+    return (size.clamp(max=spread) + 1e-6 * size).mul_(ACCURACY).add_(1e-13 * min(spread, 1.0))
 
 
 def minimize(
@@ -140,7 +140,8 @@ def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distan
     weights = (2 * distance / gaps).square()
     newton.factorize(metric.square().reciprocal().expand_as(x), weights, pull * 0 + 1e-6, pull > 0, 0 * pull)
     estimate = -weights * newton.times(newton.solve(gradient))
-    slacks, barrier = gaps[equalities:], distance * pull
+    # Many rows' barriers add up, so each is lowered.
+    slacks, barrier = gaps[equalities:], distance * pull * min(1, max(0.01, (20 / len(gaps)) ** 2))
     dual = torch.cat([estimate[:equalities], estimate[equalities:].maximum(barrier / slacks)])
     primal, zero = torch.cat([x, slacks]), torch.zeros_like(pull)
     scalars = Scalars(zero + 1, zero + math.inf, zero, zero, zero, zero, zero, zero + math.inf, found.rank)

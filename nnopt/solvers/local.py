@@ -40,7 +40,7 @@ class Local:
         check_count(self.starts, "starts")
         check_count(self.rounds, "rounds")
 
-    def width(self, evaluator: Evaluator) -> int:
+    def width(self, evaluator: Evaluator, budget: float) -> int:
         return self.starts
 
     def search(self, gate: Gate, first: Tensor, random: Streams) -> Steps[None]:
@@ -64,7 +64,7 @@ class Local:
             optima.index_add_(0, owner, (rank < math.inf).long())
             hits = (hits * unchanged).index_add_(0, owner, gate.alike(rank, gate.best_rank[owner]).long())
             idle = (idle + 1) * unchanged
-            sure = ((hits == optima) & (hits >= 3)) | ((hits >= 0.75 * optima) & (hits >= 24))
+            sure = ((hits == optima) & (hits >= 3)) | ((hits >= 0.75 * optima) & (hits >= 12))
             # The rarer the best optimum, the likelier that a better one is still unseen.
             patience = max(PATIENCE_ROUNDS, PATIENCE_STARTS / starts) * (1 + (hits < 0.4 * optima))
             active = active[(~sure & (idle < patience))[active]]

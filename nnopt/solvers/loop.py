@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Generator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, TypeVar
@@ -104,7 +105,9 @@ class Loop:
                 self.ended = Status.DEADLINE
                 break
             try:
-                step = next(steps)
+                # A compiled formula needs no autograd, and small operations are a fifth faster without its records.
+                with torch.inference_mode() if self.gate.evaluator.compiled else nullcontext():
+                    step = next(steps)
             except StopIteration as finished:
                 if time.perf_counter() >= self.deadline:
                     self.ended = Status.DEADLINE

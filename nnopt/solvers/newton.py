@@ -13,6 +13,8 @@ from torch import Tensor
 
 from nnopt.problem.batches import take
 
+CACHE = 2**18  # matrix elements that are assembled and factorized in one go
+
 
 @dataclass
 class Structure:
@@ -90,7 +92,8 @@ class Structure:
 class Newton:
     """Solves (H + shift + Jᵀ W J) dx = rhs, for the Jacobian J of all the constraint rows."""
 
-    factor: Tensor
+    block: int
+    factors: tuple[Tensor, ...]  # of `block` matrices each
 
     def __init__(self, structure: Structure, jacobian: Tensor, metric: Tensor) -> None:
         self.structure, self.jacobian, self.metric = structure, jacobian, metric
@@ -116,31 +119,44 @@ class Newton:
     def factorize(
         self, hessian: Tensor, weights: Tensor, first_shift: Tensor, wanted: Tensor, least: Tensor
     ) -> Tensor:
-        """Where a `wanted` matrix is indefinite, shifts it by `first_shift` or more. Returns the shifts."""
-        matrix = self._assemble(hessian, weights)
-        pattern = self.metric[:1] * 0 + 1 if self.structure.elimination else self.metric.square().reciprocal()
-        matrix.diagonal(0, 1, 2).add_((least * pattern).T)
-        self.factor, info = torch.linalg.cholesky_ex(matrix.mT)
-        shift = torch.zeros_like(first_shift)
-        failed = (info * wanted).nonzero()[:, 0]
-        if len(failed):
-            pattern = pattern.expand(-1, len(shift)).T
-            tried = first_shift[failed]
-            for attempt in range(12):
-                shifted = matrix[failed]
-                diagonal = shifted.diagonal(0, 1, 2).mul_(1 + 1e-14)
-                diagonal += tried[:, None] * pattern[failed]
-                self.factor[failed], info = torch.linalg.cholesky_ex(shifted)
-                shift[failed] = tried
-                again = info.nonzero()[:, 0]
-                if not len(again):
-                    break
-                failed, tried = failed[again], tried[again] * 3 * 2**attempt
-        return shift + least
+        """Shifts each matrix by `least`; a `wanted` one that is still indefinite, by `first_shift` or more besides.
 
-    def _assemble(self, hessian: Tensor, weights: Tensor) -> Tensor:
+        Returns the shifts.
+        """
+        elimination = self.structure.elimination
+        pattern = (
+            torch.ones_like(least[None])
+            if elimination
+            else self.metric.square().reciprocal().expand(-1, len(least))
+        )
+        batch = [hessian, self.jacobian, weights, pattern, first_shift, wanted, least]
+        self.block = max(1, CACHE // max(1, elimination[0].shape[1] if elimination else len(pattern)) ** 2)
+        blocks = [batch] if len(least) <= self.block else zip(*(part.split(self.block, -1) for part in batch))
+        self.factors, shifts = zip(*(self._factorize_block(*block) for block in blocks))
+        return shifts[0] if len(shifts) == 1 else torch.cat(shifts)
+
+    def _factorize_block(self, *block: Tensor) -> tuple[Tensor, Tensor]:
+        hessian, jacobian, weights, pattern, first_shift, wanted, least = block
+        matrix = self._assemble(hessian, jacobian, weights)
+        matrix.diagonal(0, 1, 2).add_((least * pattern).T)
+        factor, info = torch.linalg.cholesky_ex(matrix, upper=True)
+        failed = (info * wanted).nonzero()[:, 0]
+        if not len(failed):
+            return factor, least
+        shift, tried = torch.zeros_like(least), first_shift[failed]
+        for attempt in range(12):
+            shifted = matrix[failed]
+            shifted.diagonal(0, 1, 2).mul_(1 + 1e-14).add_((tried * pattern[:, failed]).T)
+            factor[failed], info = torch.linalg.cholesky_ex(shifted, upper=True)
+            shift[failed] = tried
+            if not len(again := info.nonzero()[:, 0]):
+                break
+            failed, tried = failed[again], tried[again] * 3 * 2**attempt
+        return factor, shift + least
+
+    def _assemble(self, hessian: Tensor, jacobian: Tensor, weights: Tensor) -> Tensor:
         """(n, R, R), from a Hessian that is (F, F, n) or only its diagonal (F, n)."""
-        structure, jacobian = self.structure, self.jacobian
+        structure = self.structure
         own, constant, lower, upper = weights.split_with_sizes(self.sizes)
         diagonal = lower + upper if hessian.ndim == 3 else lower + upper + hessian
         matrix = None
@@ -161,9 +177,13 @@ class Newton:
         return matrix
 
     def solve(self, rhs: Tensor) -> Tensor:
-        if elimination := self.structure.elimination:
-            return elimination[0] @ solve_factored(self.factor, elimination[0].T @ rhs)
-        return solve_factored(self.factor, rhs)
+        elimination = self.structure.elimination
+        rhs = elimination[0].T @ rhs if elimination else rhs
+        if len(self.factors) == 1:
+            solution = solve_factored(self.factors[0], rhs)
+        else:
+            solution = torch.cat(list(map(solve_factored, self.factors, rhs.split(self.block, 1))), 1)
+        return elimination[0] @ solution if elimination else solution
 
 
 def gram(rows: Tensor, weights: Tensor) -> Tensor:
@@ -175,7 +195,10 @@ def gram(rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def solve_factored(factor: Tensor, rhs: Tensor) -> Tensor:
-    return torch.cholesky_solve(rhs.T[..., None], factor)[..., 0].T.contiguous()
+    if len(rhs) <= 16:  # it copies the factor, which only a small one can afford
+        return torch.cholesky_solve(rhs.T[..., None], factor, upper=True)[..., 0].T.contiguous()
+    half = torch.linalg.solve_triangular(factor.mT, rhs.T[..., None], upper=False)
+    return torch.linalg.solve_triangular(factor, half, upper=True)[..., 0].T.contiguous()  # type: ignore[no-any-return]
 
 
 def curve(hessian: Tensor, dx: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ class Policy:
                     "use the default solver, Annealing() or Cuckoo()"
                 )
 
-    def width(self, evaluator: Evaluator, budget: float = math.inf) -> int:
+    def width(self, evaluator: Evaluator, budget: float) -> int:
         cost = evaluator.space.size * evaluator.traits.footprint
         return self.networks or int(
             max(1, min(1 if evaluator.simulation else 24, budget / STEPS, 2**22 / cost))

@@ -25,5 +25,5 @@ def project(
         matrix = gram(rows, tied.double())
         matrix.diagonal(0, 1, 2).add_(held.T.double() + 1)
         force = wish + held * (inside - unit) - (rows * (tied * residuals)[:, None]).sum(0)
-        step = solve_factored(torch.linalg.cholesky_ex(matrix).L, force)
+        step = solve_factored(torch.linalg.cholesky_ex(matrix, upper=True)[0], force)
     return (unit + step.nan_to_num(0, 0, 0)).clamp(0, 1) - unit

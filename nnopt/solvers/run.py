@@ -172,7 +172,8 @@ def _answer(loop: Loop, fresh: int) -> Answer:
         found = gate.limits.judge(values)
         gate.best = torch.cat([found.rank[None], found.violation[None], gate.best_x, values])
     status.masked_fill_(gate.best_rank.isinf(), Status.UNDEFINED)
-    return Answer(gate.best, status, gate.evaluations, gate.derivatives, loop.history(), errors, multipliers)
+    best = gate.best.clone() if gate.best.is_inference() else gate.best
+    return Answer(best, status, gate.evaluations, gate.derivatives, loop.history(), errors, multipliers)
 
 
 def assemble(

@@ -90,7 +90,9 @@ def solve_batch(
         if solver is None or not hasattr(evaluator, "traits"):
             return _first_chunk(evaluator, solver)
         return chunk_size(
-            evaluator, solver.width(evaluator), 2 if refine or isinstance(solver, Local | Policy) else 0
+            evaluator,
+            solver.width(evaluator, allowance.budget),
+            2 if refine or isinstance(solver, Local | Policy) else 0,
         )
 
     def begin(gate: Gate, part: slice) -> Callable[[Loop], object]:

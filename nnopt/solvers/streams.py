@@ -1,4 +1,8 @@
-"""Random numbers that depend on an instance's seed alone, not on the batch around it or on the device."""
+"""Random numbers that depend on an instance's seed alone, not on the batch around it or on the device.
+
+One generator gives 32-bit words, and each seed maps them through its own bijection, a·word + b (Dietzfelbinger's
+multiply-add hashing). Every stream is then as good as the generator's, at one multiplication a number.
+"""
 
 import math
 
@@ -6,42 +10,49 @@ import numpy as np
 import torch
 from torch import Tensor
 
-BUFFER = 2**21
+BLOCK = 2**14
+PERMUTATIONS = 4096
 
 
 class Streams:
-    """One stream for each distinct seed. Draws are float32, with the instance axis last."""
+    """Draws are float32, with the instance axis last."""
 
     def __init__(self, seeds: Tensor) -> None:
-        distinct, self._stream_of = seeds.unique(return_inverse=True)
-        self._generators = [np.random.default_rng(seed) for seed in distinct.tolist()]
-        self._buffer = torch.empty(0, len(distinct), dtype=torch.float32, device=seeds.device)
-        self._in_order = len(distinct) == 1 or torch.equal(distinct, seeds)
-        self._block = 256
+        distinct, stream_of = seeds.unique(return_inverse=True)
+        keys = np.array(
+            [np.random.SeedSequence(seed).generate_state(2) for seed in distinct.tolist()]
+        ).reshape(-1, 2)
+        keys[:, 0] |= 1
+        self._factor, self._offset = (
+            torch.from_numpy(keys.view(np.int32)).to(seeds.device)[stream_of].T.contiguous()
+        )
+        self._generator = np.random.default_rng(0)
+        self._words = self._factor[:0]
+        self._permutations: dict[int, Tensor] = {}
 
-    def _draw(self, count: int) -> Tensor:
-        if count > len(self._buffer):
-            self._block = min(4 * self._block, max(256, BUFFER // len(self._generators)))
-            fresh = np.empty((len(self._generators), max(count, self._block)), np.float32)
-            for generator, row in zip(self._generators, fresh):
-                generator.random(out=row, dtype=np.float32)
-            moved = torch.from_numpy(fresh).to(self._buffer.device, non_blocking=True)
-            self._buffer = torch.cat([self._buffer, moved.T])
-        drawn, self._buffer = self._buffer[:count], self._buffer[count:]
-        return drawn
-
-    def _spread(self, drawn: Tensor, shape: tuple[int, ...]) -> Tensor:
-        drawn = drawn if self._in_order else drawn.index_select(1, self._stream_of)
-        return drawn.view(*shape, drawn.shape[1]).expand(*shape, len(self._stream_of))
+    def _draw(self, shape: tuple[int, ...]) -> Tensor:
+        """Whole numbers from −2²³ to 2²³ − 1, which float32 holds exactly."""
+        count = math.prod(shape)
+        if count > self._words.shape[0]:
+            fresh = self._generator.integers(-(2**31), 2**31, max(count, BLOCK), np.int32)
+            self._words = torch.from_numpy(fresh).to(self._factor.device, non_blocking=True)
+        words, self._words = self._words[:count].view(*shape, 1), self._words[count:]
+        return (words * self._factor).add_(self._offset).bitwise_right_shift_(8).float()
 
     def uniform(self, *shape: int) -> Tensor:
         """(*shape, N) in [0, 1)."""
-        return self._spread(self._draw(math.prod(shape)), shape)
+        return self._draw(shape).mul_(2**-24).add_(0.5)
 
     def normal(self, *shape: int) -> Tensor:
-        centered = self._draw(math.prod(shape)) * 2 - (1 - 2**-24)
-        return self._spread(centered.erfinv_().mul_(math.sqrt(2)), shape)
+        return self._draw(shape).add_(0.5).mul_(2**-23).erfinv_().mul_(math.sqrt(2))
 
     def below(self, end: int, *shape: int) -> Tensor:
         """Whole numbers from 0 to end − 1."""
-        return (self.uniform(*shape) * end).long().clamp_(max=end - 1)
+        return self.uniform(*shape).mul_(end).long().clamp_(max=end - 1)
+
+    def permutation(self, size: int) -> Tensor:
+        """(size, N). It is picked from a stock, since sorting would cost more than a cheap model does."""
+        if size not in self._permutations:
+            stock = self._generator.permuted(np.tile(np.arange(size), (PERMUTATIONS, 1)), axis=1)
+            self._permutations[size] = torch.from_numpy(stock).to(self._factor.device, non_blocking=True)
+        return self._permutations[size].index_select(0, self.below(PERMUTATIONS)).T
