@@ -88,18 +88,19 @@ def _ten_bar(problem):
 
 
 class Plain:
-    """A problem at its nominal parameters as functions of NumPy arrays (D, n), counting its designs.
+    """A problem at one set of parameters as functions of NumPy arrays (D, n), counting its designs.
 
     It keeps the best feasible objective, and after how many designs that first reached `target`.
     """
 
-    def __init__(self, problem, target=-np.inf, tolerance=1e-8):
-        self.problem, self.target, self.tolerance = problem, target, tolerance
+    def __init__(self, problem, target=-np.inf, values=None):
+        self.problem, self.target = problem, target
         self.space, parameters = problem.spaces(torch.device("cpu"))
         self.low, self.high = self.space.low[:, 0].numpy(), self.space.high[:, 0].numpy()
         self.parameters = {
             name: float(value) for name, value in parameters.decode(parameters.nominal[:, 0]).items()
         }
+        self.parameters |= values or {}
         self.count, self.best, self.reached = 0, np.inf, np.inf
         try:  # most formulas run on NumPy as they are, which is faster than through tensors
             self._functions(self.low[:, None] + 0.1, as_tensors=False)
@@ -115,7 +116,15 @@ class Plain:
             named = dict(zip(problem.variables, x)) | self.parameters
         else:
             raise TypeError
-        outputs = problem.model(**{name: named[name] for name in problem.arguments})
+        arguments = {name: named[name] for name in problem.arguments}
+        if callable(problem.model):
+            outputs = problem.model(**arguments)
+        else:
+            rows = [
+                problem.model.function(**dict(zip(arguments, map(float, row))))
+                for row in np.broadcast(*arguments.values())
+            ]
+            outputs = {name: np.array([row[name] for row in rows]) for name in rows[0]}
         named |= outputs if isinstance(outputs, dict) else {problem.objective: outputs}
         rows = [named[problem.objective][None]]
         for name, ends in problem.limits.items():
@@ -138,9 +147,7 @@ class Plain:
                 else self._functions(torch.from_numpy(x), True).numpy()
             )
         self.count += x.shape[1]
-        self.best = min(
-            self.best, functions[0].min(initial=np.inf, where=(functions[1:] <= self.tolerance).all(0))
-        )
+        self.best = min(self.best, functions[0].min(initial=np.inf, where=(functions[1:] <= 1e-8).all(0)))
         if self.best <= self.target:
             self.reached = min(self.reached, self.count)
         return functions

@@ -1,0 +1,21 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import nnopt
+
+torch.set_num_threads(1)
+settings.register_profile(
+    "quick",
+    max_examples=12,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def beam_predictor():
+    return nnopt.train(nnopt.catalog.ibeam(), nnopt.MultiHead(steps=1200, labels=2000))

@@ -1,0 +1,71 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+import nnopt
+
+ROOT = Path(__file__).parent.parent
+SOLVERS = {
+    "default": None,
+    "local": nnopt.Local(starts=3),
+    "policy": nnopt.Policy(networks=5, steps=40),
+    "annealing": nnopt.Annealing(steps=40),
+    "cuckoo": nnopt.Cuckoo(iterations=20),
+}
+
+
+class Spy:
+    """Wraps a problem's model, and keeps every row that it receives."""
+
+    def __init__(self, problem):
+        self.model, self.arguments, self.calls = problem.model, problem.arguments, []
+        self.problem = rebuilt(problem, self)
+
+    def __call__(self, **inputs):
+        self.calls.append({name: value.detach().clone() for name, value in inputs.items()})
+        return self.model(**{name: inputs[name] for name in self.arguments})
+
+    @property
+    def rows(self):
+        return sum(len(next(iter(call.values()))) for call in self.calls)
+
+    def seen(self, name):
+        return torch.cat([call[name] for call in self.calls])
+
+
+def rebuilt(problem, model=None, **changes):
+    names = ("variables", "parameters", "minimize", "maximize", "limits", "linear", "tolerance")
+    return nnopt.Problem(model or problem.model, **{name: getattr(problem, name) for name in names} | changes)
+
+
+def command(*words, cwd):
+    """Runs the command line in a process of its own."""
+    line = [sys.executable, "-c", "from nnopt.app.main import main; main()", *map(str, words)]
+    return subprocess.Popen(line, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def mixed_sizes():
+    """Every axis has its own size, so that a broadcasting mistake shows."""
+
+    def model(a, v, p, q):
+        return {
+            "cost": (a - p) ** 2 + (v - 1).square().sum(-1) + 0.1 * a * v[:, 0],
+            "pair": v[:, :2] * q[:, 1:3],
+            "total": v.sum(-1) + a,
+        }
+
+    return nnopt.Problem(
+        model,
+        variables={"a": (-2, 3), "v": nnopt.Real([-1, -2, -3], [2, 3, 4])},
+        parameters={"p": nnopt.Real(0, 2, nominal=1), "q": nnopt.Real(1, 2, size=4, nominal=1.5)},
+        minimize="cost",
+        limits={"pair": (None, [1.2, 5.0]), "total": (0.5, 3.5)},
+    )
+
+
+def two_wells():
+    return nnopt.Problem(
+        lambda x, p: (x**2 - 1) ** 2 + p * x, variables={"x": (-2, 2)}, parameters={"p": (-0.5, 0.5)}
+    )

@@ -1,0 +1,249 @@
+import csv
+import json
+import signal
+import sqlite3
+import sys
+import time
+from contextlib import closing
+
+import pytest
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import nnopt
+from nnopt.app.loading import build
+from nnopt.app.main import main
+from tests.helpers import ROOT, command
+
+SIMULATOR = """
+import nnopt
+def function(x, y):
+    with open("calls", "a") as log:
+        print(x, file=log)
+    return (x - 1) ** 2 + (y - 0.5) ** 2
+problem = nnopt.Problem(nnopt.Simulator(function), variables={"x": (-2, 2), "y": (-2, 2)})
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs a command in this process, and gives its exit status and what it printed."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HYDRA_FULL_ERROR", "1")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+
+    def run(line):
+        # Hydra's logging set-up would replace pytest's.
+        quiet = ["hydra/job_logging=none", "hydra/hydra_logging=none"]
+        monkeypatch.setattr(sys, "argv", ["nnopt", *line.split(), *quiet])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def result_in(folder):
+    return json.loads((folder / "result.json").read_text())
+
+
+def rows_of(path):
+    return list(csv.DictReader(path.read_text().splitlines()))
+
+
+@pytest.mark.parametrize(
+    "option", sorted(f"{path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml"))
+)
+def test_every_config_composes_and_builds(option):
+    group, name = option.split("=")
+    with initialize_config_module("nnopt.conf", version_base="1.3"):
+        node = OmegaConf.to_container(
+            compose("config", ["problem=ibeam"] * (group != "problem") + [option])[group]
+        )
+    if name in ("python", "truss"):
+        with pytest.raises(ValueError, match=r"needs problem\.path"):
+            build(node, group)
+    else:
+        kinds = {
+            "problem": nnopt.Problem,
+            "solver": nnopt.solvers.solve.Solver | None,
+            "method": nnopt.MultiHead | nnopt.CenterBoundary,
+        }
+        assert isinstance(build(node, group), kinds[group])
+
+
+def test_the_readme_command_and_its_run_folder(run, tmp_path):
+    status, text = run("solve problem=ibeam solver=policy")
+    (folder,) = tmp_path.glob("outputs/*/*")
+    result, events = result_in(folder), EventAccumulator(str(folder)).Reload()
+    assert status == 0 and "0.0130741189" in text and result["feasible"] and result["status"] == "CONVERGED"
+    assert result["objective"] == pytest.approx(0.013074118905, rel=1e-8) and result["x"]["h"] == 80
+    curves = {
+        "objective/best",
+        "objective/current",
+        "violation/best",
+        "feasible_share",
+        "limited/area",
+        "limited/stress",
+    }
+    assert curves <= set(events.Tags()["scalars"]) and events.PluginTagToContent("hparams")
+    assert events.Scalars("objective/best")[-1].value == pytest.approx(result["objective"])
+    assert {"convergence.png", "scatter.png", "config.yaml"} <= {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize(("name", "figure"), [("truss10", "truss"), ("truss25", "truss"), ("tsp", "tour")])
+def test_pictures_of_structures(run, tmp_path, name, figure):
+    assert (
+        run(f"solve problem={name} hydra.run.dir=run")[0] == 0
+        and (tmp_path / f"run/{figure}.png").stat().st_size > 5000
+    )
+
+
+def test_a_table_with_an_unsolvable_case_exits_with_3(run, tmp_path):
+    (tmp_path / "cases.csv").write_text("id;load;max_area\nA;600;300\nB;700;200\n")
+    assert run("solve problem=ibeam input=cases.csv output=designs.csv +parameters.length=250")[0] == 3
+    assert [(row["id"], row["feasible"], row["length"]) for row in rows_of(tmp_path / "designs.csv")] == [
+        ("A", "True", "250.0"),
+        ("B", "False", "250.0"),
+    ]
+
+
+def test_train_predict_and_export(run, tmp_path):
+    (tmp_path / "cases.csv").write_text("a1,a2,a3,a4,a5\n3,4,4,4,5\n-7,2,-3,-6,-8\n")
+    common = "problem=tvp_quadratic predictor=model.safetensors"
+    status, text = run(
+        f"train {common} method=center_boundary method.samples=2000 method.iterations=30 hydra.run.dir=run"
+    )
+    tags = EventAccumulator(str(tmp_path / "run")).Reload().Tags()
+    assert (
+        status == 0
+        and "worst gap" in text
+        and {"parity", "errors"} == set(tags["images"])
+        and "loss/validation/center" in tags["scalars"]
+    )
+    assert run(f"predict {common} input=cases.csv output=designs.csv")[0] == 0
+    answers = [float(row[name]) for row in rows_of(tmp_path / "designs.csv") for name in ("x1", "x2", "y")]
+    assert answers == pytest.approx([-0.375, -0.4375, 3.15625, 5, 5, -265], abs=1e-8)
+    assert run(f"export {common} output=model.onnx")[0] == 0 and (tmp_path / "model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("solv problem=ibeam", "did you mean 'solve'"),
+        ("solve", "must specify 'problem'"),
+        ("solve problem=ibeem", "Could not find 'problem/ibeem'"),
+        ("solve problem=ibeam budgt=3", "did you mean 'budget'"),
+        ("solve problem=ibeam +budgt=3", "did you mean 'budget'"),
+        ("solve problem=ibeam solver=cuckoo solver.nest=3", "did you mean 'nests'"),
+        ("solve problem=ibeam solver.starts=3", "name one with solver="),
+        ("solve problem=ibeam +parameters.lode=3", "did you mean 'load'"),
+        ("solve problem=ibeam workers=2", "applies to a Simulator"),
+        ("solve problem=ibeam predictor=x", "no use for predictor="),
+        ("solve problem=ibeam input=none.csv", "no table at none.csv"),
+        ("solve problem=ibeam input=cases.csv output=./cases.csv", "would replace input"),
+        ("solve problem=ibeam input=cases.csv output=out.csv", "row 2, column 'load'"),
+        ("solve problem=ibeam resume=nowhere", "earlier run's folder"),
+        ("predict problem=ibeam", "needs predictor=FILE"),
+        ("predict problem=ibeam predictor=cases.csv", "not a predictor file"),
+    ],
+)
+def test_a_mistake_prints_one_message(run, tmp_path, line, message):
+    (tmp_path / "cases.csv").write_text("load\nheavy\n")
+    status, text = run(line)
+    assert status == 1 and message in text and "Traceback" not in text and text.count("Error") == 1
+    assert [path.name for path in tmp_path.glob("*.csv")] == ["cases.csv"] and (
+        tmp_path / "cases.csv"
+    ).read_text() == "load\nheavy\n"
+
+
+def test_an_error_in_the_users_model_shows_their_line(run, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "import nnopt\ndef model(x):\n    return x / lenght\nproblem = nnopt.Problem(model, variables={'x': (0, 1)})"
+    )
+    status, text = run("solve problem=python problem.path=mine.py")
+    assert status == 1 and 'mine.py", line 3' in text and "x / lenght" in text and "evaluator" not in text
+
+
+def test_help(run):
+    status, text = run("--help")
+    assert status == 0 and all(
+        word in text
+        for word in ("export", "truss200", "center_boundary", "resume", "nnopt solve problem=ibeam")
+    )
+
+
+def test_resume_repeats_no_call(run, tmp_path):
+    (tmp_path / "mine.py").write_text(SIMULATOR)
+    run("solve problem=python problem.path=mine.py seed=3 hydra.run.dir=first")
+    calls = (tmp_path / "calls").read_text()
+    for earlier, folder in (("first", "second"), ("second", "third")):
+        assert run(f"solve resume={earlier} hydra.run.dir={folder}")[0] == 0
+        assert (tmp_path / "calls").read_text() == calls and result_in(tmp_path / folder)["x"] == result_in(
+            tmp_path / "first"
+        )["x"]
+
+
+def test_a_sweep_on_joblibs_launcher(tmp_path):
+    words = [
+        "problem=ibeam",
+        "parameters.max_area=300,100",
+        "hydra/launcher=joblib",
+        "hydra.launcher.n_jobs=2",
+        "hydra.sweep.dir=sweep",
+    ]
+    process = command("solve", "-m", *words, cwd=tmp_path)
+    process.communicate()
+    assert process.returncode == 3 and [
+        result_in(tmp_path / f"sweep/{job}")["feasible"] for job in (0, 1)
+    ] == [True, False]
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_a_dask_cluster(tmp_path):
+    from distributed import LocalCluster
+
+    (tmp_path / "mine.py").write_text(
+        SIMULATOR.replace('"calls"', repr(str(tmp_path / "calls"))).replace(
+            "print(x,", "print(__import__('os').getpid(),"
+        )
+    )
+    with LocalCluster(
+        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+    ) as cluster:
+        words = [
+            "problem=python",
+            "problem.path=mine.py",
+            f"executor={cluster.scheduler_address}",
+            "hydra.run.dir=run",
+        ]
+        process = command("solve", *words, cwd=tmp_path)
+        assert "feasible" in process.communicate()[0]
+        assert {int(pid) for pid in (tmp_path / "calls").read_text().split()} == {
+            worker.pid for worker in cluster.workers.values()
+        }
+    with closing(sqlite3.connect(tmp_path / "run/journal.sqlite")) as journal:
+        assert (
+            journal.execute("SELECT count(*) FROM calls").fetchone()[0] > 10
+            and result_in(tmp_path / "run")["objective"] < 1e-9
+        )
+
+
+@pytest.mark.parametrize(
+    ("words", "kept"),
+    [
+        ("solve problem=ibeam solver=cuckoo seconds=300", "result.json"),
+        ("train problem=ibeam method.steps=1000000 method.labels=100", "predictor.safetensors"),
+    ],
+)
+def test_ctrl_c_saves_the_best_so_far(tmp_path, words, kept):
+    process = command(*words.split(), "hydra.run.dir=run", cwd=tmp_path)
+    while process.poll() is None and sum(path.stat().st_size for path in tmp_path.glob("run/events*")) < 2000:
+        time.sleep(0.1)
+    process.send_signal(signal.SIGINT)
+    assert (
+        "Traceback" not in process.communicate()[1]
+        and process.returncode == 130
+        and (tmp_path / "run" / kept).exists()
+    )

@@ -1,0 +1,74 @@
+"""Compiled and autograd derivatives against PyTorch's own, one design at a time."""
+
+import pytest
+import torch
+
+import nnopt
+from nnopt.problem.probe import open_gate
+from nnopt.solvers.run import Gate, evaluating
+
+FORMULAS = {
+    "arithmetic": lambda x, y: (
+        (2 - x) * y / (1 + x) - 3 / y + (-x) ** 3 + x**-2 + y**1.7 + 2**x + x**y + 0 * x
+    ),
+    "functions": lambda x, y: (
+        x.exp() * y.log() + (x * y).sin() + x.cos() * y.tan() + (x / y).atan() + x.sqrt() * y.log10()
+    ),
+    "hyperbolic": lambda x, y: (
+        (x * y).tanh() + x.sinh() * y.cosh() + (x - y).sigmoid() + x.square() * y.reciprocal()
+    ),
+    "branches": lambda x, y: (
+        torch.where(x < y, x * y, x**2)
+        + torch.maximum(x, y) ** 2
+        + torch.minimum(x, y) * (x - y).abs()
+        + (x - 0.6).relu() ** 3
+    ),
+    "constant": lambda x, y: (x - x) * y + 1,
+}
+
+
+def expansions(formula, limits):
+    def functions(v):
+        x, y = v[:, 0], v[..., 1]
+        return {"f": formula(x, y), "g": torch.stack([formula(y, x) * (k + x) for k in range(limits)], -1)}
+
+    problem = nnopt.Problem(
+        functions, variables={"v": nnopt.Real(0.2, 1, size=2)}, minimize="f", limits={"g": (None, 1)}
+    )
+    generator = torch.Generator().manual_seed(1)
+    x, weights = (
+        0.2 + 0.8 * torch.rand(rows, 5, generator=generator, dtype=torch.float64) for rows in (2, 1 + limits)
+    )
+    with evaluating(problem, torch.device("cpu")) as evaluator:
+        gate = Gate(evaluator, x[:0], torch.zeros(5, dtype=torch.int64))
+        open_gate(gate, x)
+        _, jacobian, hessian = gate.expand(x, None, weights)
+
+    def stacked(v):
+        return torch.cat([value.flatten() for value in functions(v[None]).values()])
+
+    for column in range(5):
+        torch.testing.assert_close(jacobian[..., column], torch.func.jacrev(stacked)(x[:, column]))
+        expected = torch.func.jacrev(torch.func.jacrev(stacked))(x[:, column])
+        torch.testing.assert_close(hessian[..., column], (weights[:, column, None, None] * expected).sum(0))
+    return evaluator.compiled is not None
+
+
+@pytest.mark.parametrize("name", FORMULAS)
+def test_formulas_are_compiled_and_exact(name):
+    assert expansions(FORMULAS[name], 1)
+
+
+@pytest.mark.parametrize("limits", [1, 3], ids=["reverse", "forward"])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, y: torch.erf(x * y),
+        lambda x, y: (x * y).mul_(x),
+        lambda x, y: x * y if (x > 0).all() else x,
+        lambda x, y: x.add(y, alpha=2) ** 2,
+    ],
+    ids=["unknown_function", "in_place", "python_branch", "keyword"],
+)
+def test_anything_else_goes_to_autograd(formula, limits):
+    assert not expansions(formula, limits)
