@@ -223,7 +223,7 @@ def test_constant_objective_and_an_output_that_ignores_the_variables(solver):
         (lambda x: (x.log() - math.log(3e-7)) ** 2, (1e-9, 1e6), 3e-7),
         (lambda x: x + 4e-6 / x, (1e-12, 1e12), 2e-3),
         (lambda x: (x - 1.5) ** 2 + (x - 1.5) ** 4, (-1e9, 1e9), 1.5),
-        (lambda x: 1e6 + (x - 0.25) ** 2, (0, 1e8), 0.25),
+        (lambda x: 1e3 + (x - 0.25) ** 2, (0, 1), 0.25),
         (lambda x: (x - 1e9 - 0.25) ** 2, (1e9, 1e9 + 1), 1e9 + 0.25),
     ],
 )

@@ -141,7 +141,7 @@ def test_metropolis_acceptance_and_rejection_of_the_infeasible():
             )
             open_gate(gate, x[:, 0])
             chains = Chains(gate, x, Moves(gate.space, False, 0.5), 1, streams())
-            chains.advance(torch.tensor([1.5]))
+            chains.advance(torch.tensor([1.5]).double())
             return float(chains.x.mean())
 
     assert accepted({}) == pytest.approx(math.exp(-2 / 1.5), abs=0.01) and accepted({"bit": (None, 0.5)}) == 0

@@ -114,7 +114,7 @@ def test_equalities(linear):
         train(circle(linear), QUICK).predict(parameters, refine=False),
         nnopt.solve(circle(linear), parameters=parameters),
     )
-    assert np.all(result.objective - best.objective < 0.01) and result.feasible.all()
+    assert (result.objective - best.objective).max() < 0.01 and result.feasible.all()
     assert not linear or result.evaluations.max() == 1
 
 

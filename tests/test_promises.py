@@ -1,5 +1,6 @@
 """One contract for every solver and predictor, checked with a spy on the model."""
 
+import functools
 import random
 import time
 
@@ -227,13 +228,16 @@ def test_generated_problems_keep_the_promises(name, seed, size, budget, refine):
     assert result.evaluations.max() <= (budget or np.inf)
 
 
+@functools.cache
+def trained_on_generated(name, seed):
+    spy = Spy(generated(seed, 2 + seed))
+    return spy, answerer(name, spy.problem)
+
+
 @pytest.mark.parametrize("name", METHODS)
 @given(seed=st.integers(0, 2), budget=st.none() | st.integers(1, 30), refine=st.booleans())
-def test_generated_families_keep_the_promises(name, seed, budget, refine, cache={}):  # noqa: B006
-    if (name, seed) not in cache:
-        spy = Spy(generated(seed, 2 + seed))
-        cache[name, seed] = spy, answerer(name, spy.problem)
-    spy, answer = cache[name, seed]
+def test_generated_families_keep_the_promises(name, seed, budget, refine):
+    spy, answer = trained_on_generated(name, seed)
     spy.calls.clear()
     result = answer({"p": [-0.1, 0.2, 0.9]}, budget=budget, refine=refine)
     check_promises(spy, result)

@@ -124,7 +124,7 @@ class CenterBoundary:
         for _ in range(self.iterations):
             curvature, gradient = normal_equations(current, self._activations, *training)
             while damping < 1e8:
-                matrix = curvature + damping * torch.eye(len(gradient)).to(curvature)
+                matrix = curvature + torch.diag(torch.full_like(gradient, damping))
                 trial = _moved(current, -torch.linalg.solve_ex(matrix, gradient).result.float())
                 if (trial_error := loss(trial, *training)) < error:
                     current, error, damping = trial, trial_error, max(damping / 4, 1e-10)

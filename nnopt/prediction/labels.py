@@ -64,7 +64,7 @@ class Labeler:
     def tell(self, metrics: Metrics) -> None:
         self.step += 1
         if self.callback and not self.stopped:
-            self.stopped = bool(self.callback(Progress(self.step, torch.tensor(self.used), metrics)))
+            self.stopped = bool(self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics)))
 
     def spent(self) -> float:
         """The larger of the shares of the budget and of the time that are gone."""

@@ -74,7 +74,7 @@ def read(path: str | os.PathLike[str], evaluator: Evaluator) -> Saved:
                 {name: file.get_tensor(name).clone() for name in file.keys()},
             )  # noqa: SIM118
     except safetensors.SafetensorError as error:
-        raise ValueError(f"{path} is not a predictor file, or is cut short or damaged ({error})") from None
+        raise ValueError(f"{path} is not a predictor file, or is cut short or damaged") from error
     if "nnopt" not in metadata:
         raise ValueError(f"{path} is a safetensors file, but not an nnopt predictor")
     if metadata.get("format_version") != str(FORMAT_VERSION):

@@ -79,8 +79,12 @@ class Guard(TorchFunctionMode):
     def _forgive(self, name: str, args: Any, kwargs: Any) -> Tensor:
         self.needed = True
         result, info = FORGIVING[name](*args, **kwargs)
-        failed = (info != 0).reshape(*info.shape, *[1] * (result.ndim - info.ndim))
-        return result.masked_fill(failed, torch.nan)  # type: ignore[no-any-return]
+        failed = info != 0
+        if result.requires_grad and args and failed.any():
+            # Second derivatives would solve with the singular matrix again, and raise.
+            eye = torch.eye(args[0].shape[-1], dtype=args[0].dtype, device=args[0].device)
+            result, _ = FORGIVING[name](torch.where(failed[..., None, None], eye, args[0]), *args[1:], **kwargs)
+        return result.masked_fill(failed.reshape(*info.shape, *[1] * (result.ndim - info.ndim)), torch.nan)  # type: ignore[no-any-return]
 
 
 def tensors_in(values: Any) -> list[Tensor]:

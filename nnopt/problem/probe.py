@@ -62,7 +62,7 @@ def _spread(gate: Gate, count: int) -> Tensor:
 
 def _noise(like: Tensor, rows: int, count: int, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    return torch.rand(rows, count, generator=generator, dtype=torch.float64).to(like.device)
+    return torch.rand(rows, count, generator=generator, dtype=torch.float64, device="cpu").to(like.device)
 
 
 def _samples(gate: Gate, count: int, seed: int) -> Tensor:
