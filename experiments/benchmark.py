@@ -1,6 +1,9 @@
 """Speed beside the peers, in one run on one thread, at equal accuracy. `device=cuda` adds the GPU's rows."""
 
 import statistics
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import onnxruntime
@@ -17,6 +20,15 @@ from experiments.references import OPTIMA, as_table, gap, sample
 from nnopt import catalog
 
 CONTINUOUS = ["ibeam", "four_variable", "spring", "three_bar_truss", "cantilever", "welded_beam"]
+# The command, then its peak memory in kB as Linux counts it.
+MEASURED_COMMAND = """
+import contextlib, pathlib, re
+from nnopt.app.main import main
+with contextlib.suppress(SystemExit):
+    main()
+status = pathlib.Path("/proc/self/status")
+print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1] if status.exists() else 0)
+"""
 
 
 def row(work, ours, peer, theirs, accuracy):
@@ -64,6 +76,7 @@ def family(name, parameters, size, report):
             agreement(result, optima),
         )
     if name == "ibeam":
+        predictor.save(report.folder / "ibeam.safetensors")
         yield from one_query(predictor, table, optima, np.median(seconds), report.folder / "ibeam.onnx")
 
 
@@ -90,7 +103,7 @@ def one_query(predictor, table, optima, theirs, path):
             f"{feasible.mean():.2%} feasible",
         ),
     ]:
-        ours = statistics.median(timed(lambda run=run, case=case: run(case))[1] for case in queries)
+        ours = statistics.median(timed(lambda: run(case))[1] for case in queries)
         yield row(f"one `ibeam` query, {work}", ours, "one IPOPT solve", theirs, accuracy)
 
 
@@ -99,13 +112,11 @@ def one_problem(name, seeds):
     problem, optimum = getattr(catalog, name)(), OPTIMA[name]
     target = optimum + 1e-6 * (abs(optimum) or 1)
     nnopt.solve(problem)
-    runs = [timed(lambda seed=seed: nnopt.solve(problem, seed=seed)) for seed in range(seeds)]
+    runs = [timed(lambda: nnopt.solve(problem, seed=seed)) for seed in range(seeds)]
 
     def typical(run):
         plains = [peers.Plain(problem, target) for _ in range(seeds)]
-        times = [
-            timed(lambda seed=seed, plain=plain: run(plain, seed))[1] for seed, plain in enumerate(plains)
-        ]
+        times = [timed(lambda: run(plain, seed))[1] for seed, plain in enumerate(plains)]
         return statistics.median(t if plain.best <= target else np.inf for t, plain in zip(times, plains))
 
     return {
@@ -113,7 +124,7 @@ def one_problem(name, seeds):
         "within 1e-6": f"{sum(gap(result, optimum) <= 1e-6 for result, _ in runs)} of {seeds}",
         "default solve": statistics.median(seconds for _, seconds in runs),
         "differential evolution": min(
-            typical(lambda plain, seed, tuned=tuned: peers.evolve(plain, seed, 30_000, **tuned))
+            typical(lambda plain, seed: peers.evolve(plain, seed, 30_000, **tuned))
             for tuned in peers.EVOLUTION_SETTINGS
         ),
         "SLSQP": typical(lambda plain, seed: peers.multi_start(plain, seed, 30_000)),
@@ -135,9 +146,7 @@ def throughput(size):
         (nnopt.Cuckoo(), "niapy", cuckoo),
         (nnopt.Annealing(), "`dual_annealing`", seconds / found.nfev),
     ]:
-        result, ours = timed(
-            lambda solver=solver: nnopt.solve(problem, solver, seed=seeds, budget=budget, refine=False)
-        )
+        result, ours = timed(lambda: nnopt.solve(problem, solver, seed=seeds, budget=budget, refine=False))
         work = f"one evaluation of `{type(solver).__name__}`, {len(seeds):,} runs of 10-D `rastrigin`"
         yield row(work, ours / int(result.evaluations.sum()), peer, theirs, "")
 
@@ -149,10 +158,8 @@ def on_gpu(count, size):
     for device in ("cpu", "cuda"):
         predictor = nnopt.train(problem, device=device, seconds=size.training_seconds)
         for work, run in {
-            "cold `Local`": lambda device=device: nnopt.solve(
-                problem, nnopt.Local(), parameters=parameters, device=device
-            ),
-            "`predict`, refined": lambda predictor=predictor: predictor.predict(parameters),
+            "cold `Local`": lambda: nnopt.solve(problem, nnopt.Local(), parameters=parameters, device=device),
+            "`predict`, refined": lambda: predictor.predict(parameters),
         }.items():
             results.setdefault(work, []).append(timed(run, 2))
     for work, ((cpu, theirs), (gpu, ours)) in results.items():
@@ -166,6 +173,82 @@ def on_gpu(count, size):
             theirs / count,
             f"{same:.3%} agree",
         )
+
+
+def tower(stories):
+    """A square tower of 18 members a story, in three groups for each of 20 sections."""
+    corners = [(0, 0), (120, 0), (120, 120), (0, 120)]
+    members, groups = [], [[] for _ in range(3 * min(20, stories))]
+    for story in range(stories):
+        below, above = ([4 * level + corner % 4 for corner in range(5)] for level in (story, story + 1))
+        kinds = [
+            list(zip(below[:4], above)),
+            [*zip(below, above[1:]), *zip(below[1:], above)],
+            [*zip(above, above[1:]), *zip(above[:2], above[2:4])],
+        ]
+        for kind, pairs in enumerate(kinds):
+            groups[3 * (story * min(20, stories) // stories) + kind] += range(
+                len(members), len(members) + len(pairs)
+            )
+            members += pairs
+    nodes = [(x, y, 30 * level) for level in range(stories + 1) for x, y in corners]
+    loads = [{4 * stories: (5, 5, -5)}, {node: (0.2, 0, -2) for node in range(4, len(nodes))}]
+    return nnopt.Truss(nodes, members, range(4), loads, 1e4, 0.1, groups).problem(
+        25, area=(0.1, 50), displacement=stories / 10
+    )
+
+
+def chain(size):
+    """A smooth problem in which every variable is coupled to its neighbors, under three limits."""
+    wanted = torch.linspace(0, 20, size, dtype=torch.float64).sin()
+
+    def model(x):
+        return {
+            "f": (x - wanted).cosh().sum(-1) + (x[:, 1:] - x[:, :-1] ** 2).square().sum(-1),
+            "energy": x.square().mean(-1),
+            "mean": x.mean(-1),
+            "overlap": (x[:, 1:] * x[:, :-1]).mean(-1),
+        }
+
+    limits = {"energy": (None, 0.1), "mean": (0.05, 0.05), "overlap": (0.02, None)}
+    return nnopt.Problem(model, variables={"x": nnopt.Real(-2, 2, size=size)}, minimize="f", limits=limits)
+
+
+def scale(size, folder):
+    """Large inputs. The command line runs in processes of its own, which are timed whole."""
+    for work, problem in (
+        (f"truss of {18 * size.stories:,} members", tower(size.stories)),
+        (f"{size.variables:,} coupled variables", chain(size.variables)),
+    ):
+        result = nnopt.solve(problem)
+        yield {
+            "work": f"default `solve`, {work}",
+            "time": duration(result.seconds),
+            "outcome": result.status.name,
+        }
+    for rows in (10 * size.instances, 100 * size.instances):
+        parameters = sample(catalog.ibeam(), rows)
+        np.savetxt(
+            folder / "cases.txt", as_table(parameters), "%.6g", ",", header=",".join(parameters), comments=""
+        )
+        with tempfile.TemporaryDirectory() as scratch:
+            words = [
+                "problem=ibeam",
+                f"predictor={folder}/ibeam.safetensors",
+                f"input={folder}/cases.txt",
+                f"hydra.run.dir={scratch}",
+            ]
+            output, seconds = timed(
+                lambda: subprocess.check_output(
+                    [sys.executable, "-c", MEASURED_COMMAND, "predict", *words], text=True
+                )
+            )
+        yield {
+            "work": f"`nnopt predict`, {rows:,} `ibeam` rows, CSV to CSV",
+            "time": duration(seconds),
+            "outcome": f"{int(output.split()[-1]) / 1e6:.2f} GB at most",
+        }
+    (folder / "cases.txt").unlink()
 
 
 @experiment("benchmark")
@@ -190,6 +273,7 @@ def main(config, size, report):
     if config.device == "cuda":
         rows += on_gpu(100 * size.instances, size)
     report.table("speed", rows)
+    report.table("scale", list(scale(size, report.folder)))
     report.table(
         "design_problems", [entry | {key: duration(entry[key]) for key in means} for entry in problems]
     )

@@ -12,6 +12,8 @@ from pymoo.problems import get_problem
 from pymoo.problems.single import g
 
 import nnopt
+from experiments.common import duration, experiment
+from experiments.comparison import success
 
 EQUALITY_TOLERANCE = 1e-4
 
@@ -54,3 +56,36 @@ def g_problem(number):
     return nnopt.Problem(
         model, variables=variables, minimize="F", limits=limits, tolerance=tolerance
     ), original
+
+
+@experiment("cec2006")
+def main(config, size, report):
+    rows = []
+    for number in size.problems or range(1, 25):
+        problem, original = g_problem(number)
+        results, best = (
+            [nnopt.solve(problem, seed=seed) for seed in range(size.seeds)],
+            original.pareto_front().min(),
+        )
+        checked = original.evaluate(
+            np.array([result.x["x"] for result in results]), return_values_of=["F", "G", "H"], return_as_dictionary=True
+        )
+        feasible = (checked["G"] <= 1e-8).all(1) & (np.abs(checked["H"]) <= EQUALITY_TOLERANCE).all(1)
+        gaps = np.where(feasible, (checked["F"][:, 0] - best) / abs(best), np.inf)
+        rows.append(
+            {
+                "problem": f"G{number:02}",
+                "best known": f"{best:.9g}",
+                "median gap": np.median(gaps),
+                "within 1e-4": success(gaps),
+                "wrongly called feasible": sum(
+                    bool(result.feasible) and not truth for result, truth in zip(results, feasible)
+                ),
+                "median time": duration(np.median([result.seconds for result in results])),
+            }
+        )
+    report.table("cec2006", rows)
+
+
+if __name__ == "__main__":
+    main()

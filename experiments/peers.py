@@ -16,7 +16,6 @@ class Ipopt:
         space, _ = problem.spaces(torch.device("cpu"))
         self.low, self.high = space.low[:, 0].numpy(), space.high[:, 0].numpy()
         self.bounds = {"lbx": self.low, "ubx": self.high, "lbg": low, "ubg": high}
-        self.objective = casadi.Function("objective", [x, p], [objective])
         # Unrelaxed limits and a tolerance of 1e-7 give the 1e-6 that we are held to, and no more.
         options = {
             "print_level": 0,
@@ -40,7 +39,7 @@ class Ipopt:
 
     def loop(self, table, starts=1):
         """The best of `starts` for each row, and the seconds that each row's first start took."""
-        optima, seconds = np.array([timed(lambda row=row: self(row)) for row in table]).T
+        optima, seconds = np.array([timed(lambda: self(row)) for row in table]).T
         for start in np.random.default_rng(0).uniform(self.low, self.high, (starts - 1, len(self.low))):
             optima = np.fmin(optima, [self(row, start) for row in table])
         return optima, seconds
@@ -58,6 +57,10 @@ def ipopt(name):
             ["jac_c_constant", "jac_d_constant"] + ["hessian_constant"] * (name == "dc3_convex"), "yes"
         )
         return Ipopt(problem, y, x, cost, limits, low, 0, **constant)
+    if name == "battery":
+        power, prices = casadi.SX.sym("power", 24), casadi.SX.sym("prices", 24)
+        loss, charge = casadi.dot(prices, power) + 0.004 * casadi.sumsqr(power), 5 + casadi.cumsum(power)
+        return Ipopt(problem, power, prices, loss, charge, [1] * 23 + [5], [10] * 23 + [5])
     if name == "truss10":
         return _ten_bar(problem)
     symbols = {key: casadi.SX.sym(key) for key in problem.variables | problem.parameters}
@@ -101,7 +104,7 @@ class Plain:
             name: float(value) for name, value in parameters.decode(parameters.nominal[:, 0]).items()
         }
         self.parameters |= values or {}
-        self.count, self.best, self.reached = 0, np.inf, np.inf
+        self.count, self.passes, self.best, self.reached = 0, 0, np.inf, np.inf
         try:  # most formulas run on NumPy as they are, which is faster than through tensors
             self._functions(self.low[:, None] + 0.1, as_tensors=False)
             self.numpy = True
@@ -153,6 +156,7 @@ class Plain:
         return functions
 
     def jacobian(self, x):
+        self.passes += 1
         x = torch.from_numpy(np.clip(x, self.low, self.high))
         return torch.autograd.functional.jacobian(
             lambda x: self._functions(x[:, None], True)[:, 0], x, vectorize=True

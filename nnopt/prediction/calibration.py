@@ -66,4 +66,6 @@ def find_plane(labeler: Labeler, labels: Labels) -> Tensor | None:
     ).all():
         return None
     inverse: Tensor = space.width * torch.linalg.pinv(slopes * space.width.T)
-    return torch.cat([torch.eye(space.size, dtype=x.dtype, device=x.device) - inverse @ slopes, -inverse @ fitted], 1)
+    return torch.cat(
+        [torch.eye(space.size, dtype=x.dtype, device=x.device) - inverse @ slopes, -inverse @ fitted], 1
+    )

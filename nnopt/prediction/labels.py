@@ -64,7 +64,9 @@ class Labeler:
     def tell(self, metrics: Metrics) -> None:
         self.step += 1
         if self.callback and not self.stopped:
-            self.stopped = bool(self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics)))
+            self.stopped = bool(
+                self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics))
+            )
 
     def spent(self) -> float:
         """The larger of the shares of the budget and of the time that are gone."""
@@ -204,7 +206,7 @@ class Labeler:
         first, portion, rate = 0, 64, 0.0
         limited = self.allowance.budget < math.inf or self.allowance.deadline < math.inf
         while first < parameters.shape[1] and (done is None or self.spent() < until):
-            left = until - self.spent()
+            left = max(1e-9, until - self.spent())
             affordable = min(
                 left * self.allowance.budget / (3 * each), left / (1.5 * rate) if rate else math.inf
             )
