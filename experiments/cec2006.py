@@ -68,7 +68,9 @@ def main(config, size, report):
             original.pareto_front().min(),
         )
         checked = original.evaluate(
-            np.array([result.x["x"] for result in results]), return_values_of=["F", "G", "H"], return_as_dictionary=True
+            np.array([result.x["x"] for result in results]),
+            return_values_of=["F", "G", "H"],
+            return_as_dictionary=True,
         )
         feasible = (checked["G"] <= 1e-8).all(1) & (np.abs(checked["H"]) <= EQUALITY_TOLERANCE).all(1)
         gaps = np.where(feasible, (checked["F"][:, 0] - best) / abs(best), np.inf)

@@ -23,9 +23,11 @@ def with_heads(networks: Networks, heads: Tensor) -> Networks:
 def calibrate(labeler: Labeler, networks: Networks, held: Labels, unsolvable: bool, prune: bool) -> Networks:
     """On labels that were `held` out of training. With too few of them, nothing is cut."""
     space = labeler.evaluator.space
+    target = space.to_unit(held.x)[:, None]
+    distances = (networks.by_head(held.parameters)[: space.size].clamp(0, 1) - target).abs().amax(0)
+    if held.size >= 20:
+        networks = replace(networks, precision=float(distances.amin(0).quantile(0.8).clamp(1e-4, 0.05)))
     if networks.heads > 1 and held.size >= 200:
-        target = space.to_unit(held.x)[:, None]
-        distances = (networks.by_head(held.parameters)[: space.size].clamp(0, 1) - target).abs().amax(0)
         if prune:
             networks = with_heads(networks, distances.argmin(0).unique())
         ranked = networks.shortlisted(networks(held.parameters), networks.heads)[: space.size].unflatten(

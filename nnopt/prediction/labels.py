@@ -168,7 +168,11 @@ class Labeler:
                 )
                 nearest = distances.topk(min(NEIGHBORS, distances.shape[1]), largest=False).indices
                 rivals = torch.cat(
-                    [known.x[:, -4096:][:, nearest.T], spread(gate.space, 8, 0, random)], 1
+                    [
+                        known.x[:, -4096:][:, nearest.T],
+                        spread(gate.space, 4 if gate.evaluator.simulation else 8, 0, random),
+                    ],
+                    1,
                 ).flatten(1)
             yield from query.finish(torch.zeros_like(gate.feasible), started=False)
             if rivals is None:
@@ -208,10 +212,10 @@ class Labeler:
         while first < parameters.shape[1] and (done is None or self.spent() < until):
             left = max(1e-9, until - self.spent())
             affordable = min(
-                left * self.allowance.budget / (3 * each), left / (1.5 * rate) if rate else math.inf
+                left * self.allowance.budget / (2 * each), left / (1.5 * rate) if rate else math.inf
             )
             count = int(min(portion if limited else 16384, affordable))
-            if count < 4 and done is not None:
+            if done is not None and count < max(4, done.size // 16):
                 break
             before, began, count = self.used, self.spent(), max(count, 1)
             part = label(parameters[:, first : first + count])

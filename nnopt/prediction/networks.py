@@ -83,6 +83,7 @@ class Networks:
         shortlist: how many heads, by score, are worth an evaluation.
         several_optima: whether training saw instances with more than one local optimum.
         repair_suffices: whether some instances have no feasible design, and repair found one for all others.
+        precision: the share of the box by which the best head usually misses the optimum.
         waves: see `axis_waves`. They are extra inputs, without which narrow branches are never learned.
         plane: (D, D + P + 1), the projection of a design onto the linear equalities.
         stored: (P + D, S), parameter sets above their known optima.
@@ -96,6 +97,7 @@ class Networks:
     retreats: bool = False
     several_optima: bool = True
     repair_suffices: bool = False
+    precision: float = 0.01
     waves: Tensor | None = None
     plane: Tensor | None = None
     stored: Tensor | None = None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from nnopt.prediction.networks import Networks
-from nnopt.problem.batches import columns, either, take
+from nnopt.problem.batches import columns, either, patched, take
 from nnopt.problem.evaluator import Evaluator
 from nnopt.problem.gate import Gate
 from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation
@@ -28,7 +28,7 @@ from nnopt.solvers.streams import Streams
 
 REPAIR_STEPS = 6
 # A simulator is not called for a head that is less likely than this to be the right one.
-UNLIKELY = 0.004
+UNLIKELY = 0.02
 # Candidates closer than this share of the box are taken to be in one basin.
 SAME_BASIN = 0.02
 
@@ -161,11 +161,30 @@ class Query:
             x = torch.where(beaten, take(gate.best_x, owner), x)
             known = either(beaten, gate.limits.judge(take(gate.best_values, owner)), known)
         if len(space.free):
+            distance = self.networks.precision / 8 if gate.evaluator.simulation else WARM
             yield from descend(
-                gate, x, owner, WARM, rivals=False, found=known if gate.evaluator.replications == 1 else None
+                gate, x, owner, distance, False, known if gate.evaluator.replications == 1 else None
             )
+        if gate.evaluator.simulation and len(space.free) and self.count > 1:
+            yield from self._second_opinion(chosen)
         if len(space.stepped):
             yield from climb(gate, gate.everyone(), Streams(gate.seeds))
+
+    def _second_opinion(self, chosen: Tensor) -> Steps[None]:
+        """Once the likeliest basin is done: try the heads that were passed over, and descend in the next one."""
+        gate, space = self.gate, self.gate.space
+        owner = gate.everyone(self.count)
+        elsewhere = (space.to_unit(self.x) - space.to_unit(gate.best_x)[:, owner]).abs().amax(
+            0
+        ) > 2 * SAME_BASIN
+        at = (elsewhere & self.found.objective.isnan()).nonzero()[:, 0]
+        found = patched(self.found, at, gate.evaluate(self.x[:, at], owner[at]))
+        merit = gate.limits.merit(found).where(elsewhere, math.inf).index_fill_(0, chosen, math.inf)
+        merit, head = merit.view(self.count, -1).min(0)
+        hopeful = (merit < gate.best_rank + 0.5 * gate.best_rank.abs()).nonzero()[:, 0]
+        if len(at := head[hopeful] * gate.size + hopeful):
+            known = columns(found, at) if gate.evaluator.replications == 1 else None
+            yield from descend(gate, self.x[:, at], hopeful, self.networks.precision / 4, False, known)
 
     def _distinct(self) -> Tensor:
         """The positions of the candidates that no better one is close to."""

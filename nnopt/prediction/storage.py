@@ -19,7 +19,7 @@ from nnopt.problem.evaluator import Evaluator, Traits
 from nnopt.problem.limits import Limits
 
 FORMAT_VERSION = 1
-SETTINGS = ("activations", "heads", "shortlist", "retreats", "several_optima", "repair_suffices")
+SETTINGS = ("activations", "heads", "shortlist", "retreats", "several_optima", "repair_suffices", "precision")
 
 
 class Saved(NamedTuple):

@@ -19,7 +19,7 @@ from nnopt.solvers.neighborhood import climb
 from nnopt.solvers.streams import Streams
 
 # With several optima in sight, rounds go on until this many starts in a row (or rounds) have found none better.
-PATIENCE_STARTS, PATIENCE_ROUNDS = 6, 2
+PATIENCE_STARTS, PATIENCE_ROUNDS = 3, 2
 WALK, PROPOSALS = 40, 16
 REFINED = 16
 
@@ -46,11 +46,16 @@ class Local:
     def search(self, gate: Gate, first: Tensor, random: Streams) -> Steps[None]:
         space, active = gate.space, gate.everyone()
         optima, hits, idle = (torch.zeros_like(active) for _ in range(3))
+        offset, strides = random.uniform(space.size), _strides(space)
+        # With few variables a start is cheap, and one more is the best guard against a hidden basin.
+        enough = 3 + 6 // space.size
         for turn in range(self.rounds):
             # Under a budget, a few starts that converge are worth more than many that do not.
             starts = int(max(1, min(self.starts, gate.remaining // 30)))
             before, owner = gate.best_rank.clone(), active.repeat(starts)
             x = spread(space, starts, turn, random)
+            if starts == 1:  # one at a time, starts follow a sequence that fills the box evenly (Roberts's)
+                x = space.from_unit((offset + turn * strides) % 1)[:, None]
             if turn == 0:
                 x[:, 0] = first
             elif space.size > 2 and starts > 1:
@@ -64,9 +69,9 @@ class Local:
             optima.index_add_(0, owner, (rank < math.inf).long())
             hits = (hits * unchanged).index_add_(0, owner, gate.alike(rank, gate.best_rank[owner]).long())
             idle = (idle + 1) * unchanged
-            sure = ((hits == optima) & (hits >= 3)) | ((hits >= 0.75 * optima) & (hits >= 12))
+            sure = ((hits == optima) & (hits >= enough)) | ((hits >= 0.75 * optima) & (hits >= 12))
             # The rarer the best optimum, the likelier that a better one is still unseen.
-            patience = max(PATIENCE_ROUNDS, PATIENCE_STARTS / starts) * (1 + (hits < 0.4 * optima))
+            patience = max(PATIENCE_ROUNDS, (PATIENCE_STARTS + enough) / starts) * (1 + (hits < 0.4 * optima))
             active = active[(~sure & (idle < patience))[active]]
             if not len(active := active[gate.can_afford(active)]):
                 break
@@ -83,6 +88,13 @@ def spread(space: Space, count: int, turn: int, random: Streams) -> Tensor:
         )
         x[:, turn % 2 :: 2] = torch.where(space.wide[..., None], even, x)[:, turn % 2 :: 2]
     return x
+
+
+def _strides(space: Space) -> Tensor:
+    root = 2.0
+    for _ in range(20):
+        root = (1 + root) ** (1 / (space.size + 1))
+    return root ** -torch.arange(1, space.size + 1, dtype=torch.float64, device=space.device)[:, None]
 
 
 def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) -> Steps[Tensor]:

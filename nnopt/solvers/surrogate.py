@@ -44,7 +44,7 @@ def surrogate_descent(
     width, tolerance = space.width[free], limits.problem.relative
     found, jacobian = linearize(gate, x, owner, found or gate.recall(x, owner), difference)
     curvatures = x.new_zeros(len(jacobian), len(free), len(free), count)
-    radius = x.new_full((count,), min(0.25, max(0.01, 8 * distance)))
+    radius = x.new_full((count,), min(0.25, 8 * distance))
     model = Model(x, jacobian * width, curvatures, radius, torch.zeros_like(found.residuals))
     rows, no = torch.arange(count, device=x.device), torch.zeros_like(owner, dtype=torch.bool)
     outcome = Outcome(x[free], model.penalties.clone(), found.rank.clone(), no, no.clone())
@@ -60,7 +60,7 @@ def surrogate_descent(
     def moved(start: Tensor, step: Tensor) -> Tensor:
         return start.index_add(0, free, step * width).clamp(space.low, space.high)
 
-    for _ in range(ITERATIONS):
+    for iteration in range(ITERATIONS):
         going = (
             model.gradients.sum((0, 1)).isfinite()
             & (model.radius > difference)
@@ -69,7 +69,13 @@ def surrogate_descent(
         if not len(at := (going & ~outcome.converged[rows] & ~outcome.blocked[rows]).nonzero()[:, 0]):
             break
         model, found, rows = columns(model, at), columns(found, at), rows[at]
-        step, solved = _best_step(gate, model, found.functions, found.scale)
+        aim = found.functions
+        if cautious := iteration == 0 and distance < COLD / 4 and limits.count > 0:
+            # From a good start, one step may be all that the budget allows, so it aims a little inside.
+            aim[1:] += (
+                0.03 * aim[1:].abs() + model.radius**2 * model.gradients[1:].abs().sum(1)
+            ) * ~limits.equality
+        step, solved = _best_step(gate, model, aim, found.scale)
         needed, stuck = 1.5 * solved.multipliers.abs(), ~solved.converged & ~(solved.rank < FEASIBLE_BELOW)
         penalties = torch.where(
             stuck, model.penalties, torch.lerp(needed, model.penalties, 0.5).maximum(needed)
@@ -94,6 +100,7 @@ def surrogate_descent(
         gained, length = current - merit(trial.functions, *judge), step.abs().amax(0)
         accepted, free_step = gained > 0, length < 0.9 * model.radius
         small = promised <= torch.where(stuck, 1e-6 * current, accuracy(found.objective, limits.spread))
+        small &= not cautious
         # A gradient of exactly zero is more likely a plateau of rounding than an optimum.
         trusted = (
             small
@@ -106,9 +113,11 @@ def surrogate_descent(
         outcome.multipliers[:, rows] = solved.multipliers
         outcome.blocked[rows] = trusted & stuck & (rank >= FEASIBLE_BELOW)
         radius = torch.where(
-            gained > 0.7 * promised, model.radius.maximum(2 * length).clamp(max=1), model.radius
+            gained > 0.7 * promised,
+            model.radius.maximum(torch.where(gained > 0.9 * promised, 4, 2) * length).clamp(max=1),
+            model.radius,
         )
-        radius = torch.where(gained > 0.1 * promised, radius, 0.5 * length) * (
+        radius = torch.where((gained > 0.1 * promised) | cautious, radius, 0.5 * length) * (
             ~small | (rank >= FEASIBLE_BELOW)
         )
 
