@@ -1,5 +1,6 @@
 """Speed beside the peers, in one run on one thread, at equal accuracy. `device=cuda` adds the GPU's rows."""
 
+import itertools
 import statistics
 import subprocess
 import sys
@@ -163,9 +164,7 @@ def on_gpu(count, size):
         }.items():
             results.setdefault(work, []).append(timed(run, 2))
     for work, ((cpu, theirs), (gpu, ours)) in results.items():
-        same = (
-            torch.isclose(cpu.objective, gpu.objective.cpu(), rtol=1e-6, atol=0)[cpu.feasible].double().mean()
-        )
+        same = torch.isclose(cpu.objective, gpu.objective.cpu(), rtol=1e-6, atol=0)[cpu.feasible].double().mean()
         yield row(
             f"{count:,} `ibeam` on CUDA, {work}",
             ours / count,
@@ -184,15 +183,13 @@ def tower(stories):
         kinds = [
             list(zip(below[:4], above)),
             [*zip(below, above[1:]), *zip(below[1:], above)],
-            [*zip(above, above[1:]), *zip(above[:2], above[2:4])],
+            [*itertools.pairwise(above), *zip(above[:2], above[2:4])],
         ]
         for kind, pairs in enumerate(kinds):
-            groups[3 * (story * min(20, stories) // stories) + kind] += range(
-                len(members), len(members) + len(pairs)
-            )
+            groups[3 * (story * min(20, stories) // stories) + kind] += range(len(members), len(members) + len(pairs))
             members += pairs
     nodes = [(x, y, 30 * level) for level in range(stories + 1) for x, y in corners]
-    loads = [{4 * stories: (5, 5, -5)}, {node: (0.2, 0, -2) for node in range(4, len(nodes))}]
+    loads = [{4 * stories: (5, 5, -5)}, dict.fromkeys(range(4, len(nodes)), (0.2, 0, -2))]
     return nnopt.Truss(nodes, members, range(4), loads, 1e4, 0.1, groups).problem(
         25, area=(0.1, 50), displacement=stories / 10
     )
@@ -228,9 +225,7 @@ def scale(size, folder):
         }
     for rows in (10 * size.instances, 100 * size.instances):
         parameters = sample(catalog.ibeam(), rows)
-        np.savetxt(
-            folder / "cases.txt", as_table(parameters), "%.6g", ",", header=",".join(parameters), comments=""
-        )
+        np.savetxt(folder / "cases.txt", as_table(parameters), "%.6g", ",", header=",".join(parameters), comments="")
         with tempfile.TemporaryDirectory() as scratch:
             words = [
                 "problem=ibeam",
@@ -239,9 +234,7 @@ def scale(size, folder):
                 f"hydra.run.dir={scratch}",
             ]
             output, seconds = timed(
-                lambda: subprocess.check_output(
-                    [sys.executable, "-c", MEASURED_COMMAND, "predict", *words], text=True
-                )
+                lambda: subprocess.check_output([sys.executable, "-c", MEASURED_COMMAND, "predict", *words], text=True)
             )
         yield {
             "work": f"`nnopt predict`, {rows:,} `ibeam` rows, CSV to CSV",
@@ -256,9 +249,7 @@ def main(config, size, report):
     rows = list(family("ibeam", sample(catalog.ibeam(), size.instances), size, report))
     rows += family("dc3_nonconvex", {"x": catalog.dc3_data()["X"][-size.dc3_rows :]}, size, report)
     problems = [one_problem(name, size.seeds) for name in CONTINUOUS[: size.problems]]
-    means = {
-        key: statistics.geometric_mean(entry[key] for entry in problems) for key in list(problems[0])[2:]
-    }
+    means = {key: statistics.geometric_mean(entry[key] for entry in problems) for key in list(problems[0])[2:]}
     for peer in ("differential evolution", "SLSQP"):
         rows.append(
             row(
@@ -274,9 +265,7 @@ def main(config, size, report):
         rows += on_gpu(100 * size.instances, size)
     report.table("speed", rows)
     report.table("scale", list(scale(size, report.folder)))
-    report.table(
-        "design_problems", [entry | {key: duration(entry[key]) for key in means} for entry in problems]
-    )
+    report.table("design_problems", [entry | {key: duration(entry[key]) for key in means} for entry in problems])
 
 
 if __name__ == "__main__":

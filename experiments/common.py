@@ -19,9 +19,7 @@ def experiment(name):
             settings = config.sizes.quick if config.quick else config.sizes.full
             function(config, settings, Report(Path(config.out)))
 
-        return hydra.main(
-            config_path=str(Path(__file__).parent / "conf"), config_name=name, version_base="1.3"
-        )(run)
+        return hydra.main(config_path=str(Path(__file__).parent / "conf"), config_name=name, version_base="1.3")(run)
 
     return decorate
 

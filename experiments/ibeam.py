@@ -26,9 +26,7 @@ def row(method, results, optimum):
     """From one batch of seeds, or from a result for each seed."""
     objectives = np.hstack([result.objective.where(result.feasible, np.inf) for result in results])
     gaps = np.hstack([gap(result, optimum) for result in results])
-    designs = np.vstack(
-        [np.column_stack([np.ravel(value) for value in result.x.values()]) for result in results]
-    )
+    designs = np.vstack([np.column_stack([np.ravel(value) for value in result.x.values()]) for result in results])
     return {
         "method": method,
         "source": "measured",
@@ -60,9 +58,7 @@ def study(name, size, report):
         for method, values in PUBLISHED.items()
         if name == "ibeam"
     ]
-    report.table(
-        f"{name}_equal_evaluations", [row(method, [run], optimum) for method, run in runs.items()] + published
-    )
+    report.table(f"{name}_equal_evaluations", [row(method, [run], optimum) for method, run in runs.items()] + published)
     # A batch would share the clock, so at equal time each seed runs by itself.
     timed = [
         row(

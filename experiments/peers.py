@@ -32,9 +32,7 @@ class Ipopt:
 
     def __call__(self, parameters, start=None):
         """The optimum, or NaN."""
-        found = self.solver(
-            x0=self.middle if start is None else start, p=[*parameters, self.size], **self.bounds
-        )
+        found = self.solver(x0=self.middle if start is None else start, p=[*parameters, self.size], **self.bounds)
         return float(found["f"]) * self.size if self.solver.stats()["success"] else np.nan
 
     def loop(self, table, starts=1):
@@ -49,9 +47,7 @@ def ipopt(name):
     problem = getattr(catalog, name)()
     if name.startswith("dc3"):
         data, y, x = catalog.dc3_data(), casadi.MX.sym("y", 100), casadi.MX.sym("x", 50)
-        cost = casadi.dot(data["q"] / 2, y * y) + casadi.dot(
-            data["p"], y if name == "dc3_convex" else casadi.sin(y)
-        )
+        cost = casadi.dot(data["q"] / 2, y * y) + casadi.dot(data["p"], y if name == "dc3_convex" else casadi.sin(y))
         limits, low = casadi.vertcat(data["A"] @ y - x, data["G"] @ y - data["h"]), [0] * 50 + [-np.inf] * 50
         constant = dict.fromkeys(
             ["jac_c_constant", "jac_d_constant"] + ["hessian_constant"] * (name == "dc3_convex"), "yes"
@@ -71,9 +67,7 @@ def ipopt(name):
         for sign, end in zip((-1, 1), ends)
         if end is not None
     ]
-    x, p = (
-        casadi.vertcat(*(symbols[key] for key in keys)) for keys in (problem.variables, problem.parameters)
-    )
+    x, p = (casadi.vertcat(*(symbols[key] for key in keys)) for keys in (problem.variables, problem.parameters))
     return Ipopt(problem, x, p, named[problem.objective], casadi.vertcat(*limits), -np.inf, 0)
 
 
@@ -100,9 +94,7 @@ class Plain:
         self.problem, self.target = problem, target
         self.space, parameters = problem.spaces(torch.device("cpu"))
         self.low, self.high = self.space.low[:, 0].numpy(), self.space.high[:, 0].numpy()
-        self.parameters = {
-            name: float(value) for name, value in parameters.decode(parameters.nominal[:, 0]).items()
-        }
+        self.parameters = {name: float(value) for name, value in parameters.decode(parameters.nominal[:, 0]).items()}
         self.parameters |= values or {}
         self.count, self.passes, self.best, self.reached = 0, 0, np.inf, np.inf
         try:  # most formulas run on NumPy as they are, which is faster than through tensors
@@ -135,20 +127,14 @@ class Plain:
                 if end is not None:
                     end = named[end] if isinstance(end, str) else torch.as_tensor(end) if as_tensors else end
                     excess = sign * (named[name] / end - 1)
-                    rows.append(
-                        excess[None] if excess.ndim == 1 else excess.T * torch.sign(end).reshape(-1, 1)
-                    )
+                    rows.append(excess[None] if excess.ndim == 1 else excess.T * torch.sign(end).reshape(-1, 1))
         return torch.cat(rows) if as_tensors else np.concatenate(rows)
 
     def __call__(self, x):
         """The objective above each limit's relative excess, (1 + M, n)."""
         x = np.clip(x, self.low[:, None], self.high[:, None])
         with np.errstate(all="ignore"):
-            functions = (
-                self._functions(x, False)
-                if self.numpy
-                else self._functions(torch.from_numpy(x), True).numpy()
-            )
+            functions = self._functions(x, False) if self.numpy else self._functions(torch.from_numpy(x), True).numpy()
         self.count += x.shape[1]
         self.best = min(self.best, functions[0].min(initial=np.inf, where=(functions[1:] <= 1e-8).all(0)))
         if self.best <= self.target:

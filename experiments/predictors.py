@@ -50,9 +50,7 @@ def control(problem, parameters, count, refine):
         start = {name: value[index] for name, value in pool.x.items()}
         return nnopt.solve(problem, nnopt.Local(), parameters=parameters, start=start, **options)
 
-    regrets = np.array(
-        [gap(answer(index, others, budget=1), pool.objective, 1e-3) for index in range(100)]
-    ).clip(max=1)
+    regrets = np.array([gap(answer(index, others, budget=1), pool.objective, 1e-3) for index in range(100)]).clip(max=1)
     chosen, least = [], np.ones(200)
     for _ in range(count):
         chosen.append(np.minimum(regrets, least).mean(1).argmin())
@@ -69,9 +67,7 @@ def main(config, size, report):
         solvable = np.isfinite(optima)
 
         def row(method, refine, results, seconds):
-            gaps = np.min([gap(result, optima, 1 if name in EXACT else None) for result in results], 0)[
-                solvable
-            ]
+            gaps = np.min([gap(result, optima, 1 if name in EXACT else None) for result in results], 0)[solvable]
             feasible, missed = np.isfinite(gaps), 1e-2 if not refine else 1e-4 if name in EXACT else 1e-6
             return {
                 "family": name,
@@ -82,9 +78,7 @@ def main(config, size, report):
                 "missed": f"{np.mean(gaps > missed):.2%}",
                 "evaluations": f"{sum(result.evaluations.double().mean() for result in results):.1f}",
                 "per query": duration(seconds / len(optima)),
-                "× IPOPT": ""
-                if math.isnan(ipopt_seconds)
-                else f"{ipopt_seconds * len(optima) / seconds:,.0f}",
+                "× IPOPT": "" if math.isnan(ipopt_seconds) else f"{ipopt_seconds * len(optima) / seconds:,.0f}",
             }
 
         samples = {"prices": catalog.battery_prices(size.samples)} if name == "battery" else None
@@ -99,16 +93,12 @@ def main(config, size, report):
             torch.set_num_threads(1)
             for refine in (False, True):
                 result, seconds = timed(lambda: predictor.predict(parameters, refine=refine), 3)
-                rows.append(
-                    row(type(method).__name__, refine, [result], seconds) | {"training": duration(training)}
-                )
+                rows.append(row(type(method).__name__, refine, [result], seconds) | {"training": duration(training)})
                 if isinstance(method, nnopt.MultiHead) and not refine:
                     count = math.ceil(result.evaluations.double().mean())
         for refine in (False, True):
             results = control(problem, parameters, count, refine)
-            rows.append(
-                row(f"{count} fixed starts", refine, results, sum(result.seconds for result in results))
-            )
+            rows.append(row(f"{count} fixed starts", refine, results, sum(result.seconds for result in results)))
     report.table("predictors", rows)
 
 

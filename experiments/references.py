@@ -44,9 +44,7 @@ INSTANCE_OPTIMA = {
 def gap(result, optimum, floor=None):
     """(f − f*) / |f*|, or over max(floor, |f*|); inf where infeasible. At f* = 0 the floor is 1."""
     optimum = np.asarray(optimum, dtype=float)
-    scale = (
-        np.where(optimum == 0, 1, np.abs(optimum)) if floor is None else np.maximum(floor, np.abs(optimum))
-    )
+    scale = np.where(optimum == 0, 1, np.abs(optimum)) if floor is None else np.maximum(floor, np.abs(optimum))
     gaps = result.problem.sign * (result.objective.cpu().numpy() - optimum) / scale
     return np.where(result.feasible.cpu().numpy(), gaps, np.inf)
 

@@ -31,14 +31,8 @@ def black_box(problem):
         return problem
 
     def function(**values):
-        outputs = problem.model(
-            **{name: torch.tensor(values[name], dtype=torch.float64) for name in problem.arguments}
-        )
-        return (
-            {name: float(value) for name, value in outputs.items()}
-            if isinstance(outputs, dict)
-            else float(outputs)
-        )
+        outputs = problem.model(**{name: torch.tensor(values[name], dtype=torch.float64) for name in problem.arguments})
+        return {name: float(value) for name, value in outputs.items()} if isinstance(outputs, dict) else float(outputs)
 
     names = ("variables", "parameters", "minimize", "limits")
     return nnopt.Problem(nnopt.Simulator(function), **{name: getattr(problem, name) for name in names})
@@ -54,8 +48,7 @@ def solving(name, size):
     target, (space, _) = OPTIMA[name] * (1 + TARGET), problem.spaces(torch.device("cpu"))
     # Every method gets the same first start: the middle for seed 0, else a random design.
     units = [
-        np.random.default_rng(seed).uniform(size=space.size) if seed else np.full(space.size, 0.5)
-        for seed in seeds
+        np.random.default_rng(seed).uniform(size=space.size) if seed else np.full(space.size, 0.5) for seed in seeds
     ]
     start = space.decode(space.from_unit(torch.tensor(np.array(units).T)))
 
@@ -71,9 +64,7 @@ def solving(name, size):
     ]
     return {
         "problem": name,
-        "nnopt": cell(
-            calls_to(nnopt.solve(black_box(problem), start=start, budget=size.budget, seed=seeds), target)
-        ),
+        "nnopt": cell(calls_to(nnopt.solve(black_box(problem), start=start, budget=size.budget, seed=seeds), target)),
         **{
             m: cell(peer(lambda plain, seed, m=m: peers.multi_start(plain, seed, size.budget, method=m)))
             for m in ("COBYQA", "SLSQP")
@@ -88,9 +79,7 @@ def predicting(name, predictor, size):
     parameters = sample(problem, size.rows)
     solved = nnopt.solve(predictor.problem, parameters=parameters, budget=size.budget, seed=range(size.rows))
     optima = (
-        EXACT[name](**parameters)
-        if name in EXACT
-        else nnopt.solve(problem, parameters=parameters).objective.numpy()
+        EXACT[name](**parameters) if name in EXACT else nnopt.solve(problem, parameters=parameters).objective.numpy()
     )
     floor = 1 if name in EXACT else None
     targets = optima + TARGET * np.maximum(np.abs(optima), floor or 0)
@@ -134,8 +123,7 @@ def parallel(budget):
 
     for solver in (nnopt.Cuckoo(), None):
         problems = [
-            nnopt.Problem(nnopt.Simulator(busy, workers=n), variables={"x": nnopt.Real(-1, 1, size=10)})
-            for n in (1, 2)
+            nnopt.Problem(nnopt.Simulator(busy, workers=n), variables={"x": nnopt.Real(-1, 1, size=10)}) for n in (1, 2)
         ]
         (one, alone), (two, shared) = (
             timed(lambda p=p, s=solver: nnopt.solve(p, s, budget=budget, refine=False)) for p in problems
@@ -195,9 +183,7 @@ def main(config, size, report):
         name: nnopt.train(black_box(getattr(catalog, name)()), budget=size.training)
         for name in size.families or FAMILIES
     }
-    report.table(
-        "calls_per_query", [predicting(name, predictor, size) for name, predictor in predictors.items()]
-    )
+    report.table("calls_per_query", [predicting(name, predictor, size) for name, predictor in predictors.items()])
     report.table("workers", list(parallel(size.budget // 4)))
     drive(predictors["suspension"], size.rows // 5 + 2, report)
 

@@ -28,9 +28,7 @@ def runs(name, size):
             yield method, gap(result, optimum), result.evaluations, result.derivatives, result.seconds
 
     def peer(run, seeds):
-        plains, seconds = timed(
-            lambda: [run(peers.Plain(problem, optimum + FLOOR * scale), seed) for seed in seeds]
-        )
+        plains, seconds = timed(lambda: [run(peers.Plain(problem, optimum + FLOOR * scale), seed) for seed in seeds])
         return (
             [(p.best - optimum) / scale for p in plains],
             [p.count for p in plains],
@@ -42,9 +40,7 @@ def runs(name, size):
         return lambda plain, seed: peers.evolve(plain, seed, size.budget, **settings)
 
     def tuning_score(settings):
-        return np.log(
-            np.clip(peer(evolution(settings), range(100, 100 + size.tuning_seeds))[0], FLOOR, 1e9)
-        ).mean()
+        return np.log(np.clip(peer(evolution(settings), range(100, 100 + size.tuning_seeds))[0], FLOOR, 1e9)).mean()
 
     yield (
         "SciPy differential evolution",

@@ -56,13 +56,10 @@ def peer(distances, seconds, seed):
 @experiment("tours")
 def main(config, size, report):
     files = (
-        [path for path in sorted(Path(config.data).rglob("*")) if path.stem in INSTANCE_OPTIMA]
-        if config.data
-        else []
+        [path for path in sorted(Path(config.data).rglob("*")) if path.stem in INSTANCE_OPTIMA] if config.data else []
     )
     cases = [
-        (p.stem, (catalog.tsp if p.suffix == ".tsp" else catalog.knapsack)(p), INSTANCE_OPTIMA[p.stem])
-        for p in files
+        (p.stem, (catalog.tsp if p.suffix == ".tsp" else catalog.knapsack)(p), INSTANCE_OPTIMA[p.stem]) for p in files
     ]
     rows = []
     for name, problem, optimum in cases or [("six cities", catalog.tsp(), 47)]:
@@ -75,9 +72,7 @@ def main(config, size, report):
             for seed in seeds
         ]
         results = [
-            nnopt.solve(
-                problem, nnopt.Annealing(), start=starts[seed], refine=False, seconds=size.seconds, seed=seed
-            )
+            nnopt.solve(problem, nnopt.Annealing(), start=starts[seed], refine=False, seconds=size.seconds, seed=seed)
             for seed in seeds
         ]
         gaps = 100 * np.abs([gap(result, optimum) for result in results])
@@ -86,9 +81,7 @@ def main(config, size, report):
             lengths = [peer(problem.model.distances.numpy(), size.seconds, seed) for seed in seeds]
             rows[-1]["simanneal's mean gap, %"] = 100 * (np.mean(lengths) / optimum - 1)
     tours = [row for row in rows if len(row) == 4]
-    rows.append(
-        {"instance": "all tours"} | {key: np.mean([row[key] for row in tours]) for key in list(tours[0])[2:]}
-    )
+    rows.append({"instance": "all tours"} | {key: np.mean([row[key] for row in tours]) for key in list(tours[0])[2:]})
     report.table("annealing", rows)
 
 

@@ -69,8 +69,7 @@ def wave(size, report):
             }
         )
         rows += [
-            {"a": text(a), "method": name, "source": "measured", **point(result)}
-            for name, result in results.items()
+            {"a": text(a), "method": name, "source": "measured", **point(result)} for name, result in results.items()
         ]
         axes.plot(x, problem.model(x, *a), color="gray")
         for (name, result), marker in zip(results.items(), "ox+."):
@@ -108,9 +107,7 @@ def fits(split, single, size, report):
     parameters = sample(split.problem, size.tests, seed=7)
     optima = torch.stack(list(nnopt.solve(split.problem, parameters=parameters).x.values()), -1)
     center = (optima.abs() < 5).all(-1)
-    both, alone = (
-        torch.stack(list(predictor.propose(parameters).values()), -1) for predictor in (split, single)
-    )
+    both, alone = (torch.stack(list(predictor.propose(parameters).values()), -1) for predictor in (split, single))
     sets = {
         "center": (both[center, 0], optima[center]),
         "boundary": (both[~center, -1], optima[~center]),
@@ -158,9 +155,7 @@ def quadratic(size, report):
         for split in (True, False)
     )
     figure = Figure(figsize=(7, 5), layout="constrained")
-    axes = figure.add_subplot(
-        xlabel="Levenberg–Marquardt iteration", ylabel="mean squared error on the unit box"
-    )
+    axes = figure.add_subplot(xlabel="Levenberg–Marquardt iteration", ylabel="mean squared error on the unit box")
     for name, curve in curves.items():
         axes.semilogy(curve, "--" if "validation" in name else "-", label=name)
     axes.legend()
@@ -182,9 +177,7 @@ def quadratic(size, report):
             line("the better of two", paper_x, "published"),
         ]
         proposals = [*zip(*split.propose(case).values()), *zip(*single.propose(case).values())]
-        predictions += [
-            line(f"{name} network", x) for name, x in zip(("center", "boundary", "single"), proposals)
-        ]
+        predictions += [line(f"{name} network", x) for name, x in zip(("center", "boundary", "single"), proposals)]
 
         def predicted(refine):
             result = split.predict(case, refine=refine)
@@ -193,9 +186,7 @@ def quadratic(size, report):
         methods = {
             "center and boundary": lambda: predicted(False),
             "center and boundary, refined": lambda: predicted(True),
-            **{
-                f"GRNN, {points}² grid": lambda points=points: grnn(function, points) for points in size.grids
-            },
+            **{f"GRNN, {points}² grid": lambda points=points: grnn(function, points) for points in size.grids},
             "genetic algorithm": lambda: genetic(function, size.generations),
         }
         for method, run in methods.items():
@@ -221,8 +212,7 @@ def main(config, size, report):
         for method, predictor in study(size, report).items():
             parameters = sample(predictor.problem, size.tests, seed=7)
             raw, refined = (
-                gap(predictor.predict(parameters, refine=refine), exact(**parameters), 1)
-                for refine in (False, True)
+                gap(predictor.predict(parameters, refine=refine), exact(**parameters), 1) for refine in (False, True)
             )
             shares = {
                 "gap over 1%": f"{np.mean(raw > 1e-2):.2%}",

@@ -66,6 +66,4 @@ def mixed_sizes():
 
 
 def two_wells():
-    return nnopt.Problem(
-        lambda x, p: (x**2 - 1) ** 2 + p * x, variables={"x": (-2, 2)}, parameters={"p": (-0.5, 0.5)}
-    )
+    return nnopt.Problem(lambda x, p: (x**2 - 1) ** 2 + p * x, variables={"x": (-2, 2)}, parameters={"p": (-0.5, 0.5)})

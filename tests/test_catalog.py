@@ -14,11 +14,7 @@ def outputs(problem, **design):
     result = problem.model(
         **{name: torch.tensor(np.array([values[name]]), dtype=torch.float64) for name in problem.arguments}
     )
-    return (
-        {name: value[0].numpy() for name, value in result.items()}
-        if isinstance(result, dict)
-        else float(result)
-    )
+    return {name: value[0].numpy() for name, value in result.items()} if isinstance(result, dict) else float(result)
 
 
 @pytest.mark.parametrize(
@@ -41,11 +37,7 @@ def outputs(problem, **design):
 )
 def test_published_designs_give_published_objectives_and_are_feasible(name, design):
     problem = getattr(catalog, name)()
-    values = (
-        outputs(problem, **design)
-        | design
-        | {key: kind.nominal[0] for key, kind in problem.parameters.items()}
-    )
+    values = outputs(problem, **design) | design | {key: kind.nominal[0] for key, kind in problem.parameters.items()}
     assert values[problem.objective] == pytest.approx(OPTIMA[name], rel=1e-6)
     for key, ends in problem.limits.items():
         for sign, end in zip((-1, 1), ends):
@@ -69,16 +61,12 @@ def test_wave_rows_of_the_paper(a, x, y):
 def test_dc3_data_match_the_benchmark():
     data = catalog.dc3_data()
     firsts = [data[name].flat[0] for name in "qpAXGh"]
-    assert firsts == pytest.approx(
-        [0.29466500, 0.74497921, 0.95457384, 0.25943364, -0.01658860, 5.74945203], abs=1e-8
-    )
+    assert firsts == pytest.approx([0.29466500, 0.74497921, 0.95457384, 0.25943364, -0.01658860, 5.74945203], abs=1e-8)
 
 
 @pytest.mark.parametrize(("name", "mean"), [("dc3_convex", -15.047), ("dc3_nonconvex", -11.592)])
 def test_dc3_mean_optimum(name, mean):
-    result = nnopt.solve(
-        getattr(catalog, name)(), nnopt.Local(), parameters={"x": catalog.dc3_data()["X"][-833:]}
-    )
+    result = nnopt.solve(getattr(catalog, name)(), nnopt.Local(), parameters={"x": catalog.dc3_data()["X"][-833:]})
     assert result.feasible.all()
     assert float(result.objective.mean()) == pytest.approx(mean, abs=6e-4)
 
@@ -89,16 +77,11 @@ def test_default_solver_reaches_the_optimum(name):
     assert np.all(np.abs(gap(result, OPTIMA[name])) <= 1e-6)
 
 
-@pytest.mark.parametrize(
-    ("name", "exact"), [("tvp_quadratic", quadratic_optimum), ("tvp_wave", wave_optimum)]
-)
+@pytest.mark.parametrize(("name", "exact"), [("tvp_quadratic", quadratic_optimum), ("tvp_wave", wave_optimum)])
 def test_families_against_exact_optima(name, exact):
     problem = getattr(catalog, name)()
     parameters = sample(problem, 300)
-    assert (
-        np.mean(np.abs(gap(nnopt.solve(problem, parameters=parameters), exact(**parameters), 1)) <= 1e-6)
-        >= 0.99
-    )
+    assert np.mean(np.abs(gap(nnopt.solve(problem, parameters=parameters), exact(**parameters), 1)) <= 1e-6) >= 0.99
 
 
 def test_parabola_in_closed_form():

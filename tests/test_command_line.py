@@ -52,15 +52,11 @@ def rows_of(path):
     return list(csv.DictReader(path.read_text().splitlines()))
 
 
-@pytest.mark.parametrize(
-    "option", sorted(f"{path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml"))
-)
+@pytest.mark.parametrize("option", sorted(f"{path.parent.name}={path.stem}" for path in ROOT.glob("conf/*/*.yaml")))
 def test_every_config_composes_and_builds(option):
     group, name = option.split("=")
     with initialize_config_module("nnopt.conf", version_base="1.3"):
-        node = OmegaConf.to_container(
-            compose("config", ["problem=ibeam"] * (group != "problem") + [option])[group]
-        )
+        node = OmegaConf.to_container(compose("config", ["problem=ibeam"] * (group != "problem") + [option])[group])
     if name in ("python", "truss"):
         with pytest.raises(ValueError, match=r"needs problem\.path"):
             build(node, group)
@@ -169,8 +165,7 @@ def test_an_error_in_the_users_model_shows_their_line(run, tmp_path):
 def test_help(run):
     status, text = run("--help")
     assert status == 0 and all(
-        word in text
-        for word in ("export", "truss200", "center_boundary", "resume", "nnopt solve problem=ibeam")
+        word in text for word in ("export", "truss200", "center_boundary", "resume", "nnopt solve problem=ibeam")
     )
 
 
@@ -195,9 +190,10 @@ def test_a_sweep_on_joblibs_launcher(tmp_path):
     ]
     process = command("solve", "-m", *words, cwd=tmp_path)
     process.communicate()
-    assert process.returncode == 3 and [
-        result_in(tmp_path / f"sweep/{job}")["feasible"] for job in (0, 1)
-    ] == [True, False]
+    assert process.returncode == 3 and [result_in(tmp_path / f"sweep/{job}")["feasible"] for job in (0, 1)] == [
+        True,
+        False,
+    ]
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -209,9 +205,7 @@ def test_a_dask_cluster(tmp_path):
             "print(x,", "print(__import__('os').getpid(),"
         )
     )
-    with LocalCluster(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
-    ) as cluster:
+    with LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0") as cluster:
         words = [
             "problem=python",
             "problem.path=mine.py",
@@ -243,7 +237,5 @@ def test_ctrl_c_saves_the_best_so_far(tmp_path, words, kept):
         time.sleep(0.1)
     process.send_signal(signal.SIGINT)
     assert (
-        "Traceback" not in process.communicate()[1]
-        and process.returncode == 130
-        and (tmp_path / "run" / kept).exists()
+        "Traceback" not in process.communicate()[1] and process.returncode == 130 and (tmp_path / "run" / kept).exists()
     )

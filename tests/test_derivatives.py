@@ -8,15 +8,11 @@ from nnopt.problem.probe import open_gate
 from nnopt.solvers.run import Gate, evaluating
 
 FORMULAS = {
-    "arithmetic": lambda x, y: (
-        (2 - x) * y / (1 + x) - 3 / y + (-x) ** 3 + x**-2 + y**1.7 + 2**x + x**y + 0 * x
-    ),
+    "arithmetic": lambda x, y: (2 - x) * y / (1 + x) - 3 / y + (-x) ** 3 + x**-2 + y**1.7 + 2**x + x**y + 0 * x,
     "functions": lambda x, y: (
         x.exp() * y.log() + (x * y).sin() + x.cos() * y.tan() + (x / y).atan() + x.sqrt() * y.log10()
     ),
-    "hyperbolic": lambda x, y: (
-        (x * y).tanh() + x.sinh() * y.cosh() + (x - y).sigmoid() + x.square() * y.reciprocal()
-    ),
+    "hyperbolic": lambda x, y: (x * y).tanh() + x.sinh() * y.cosh() + (x - y).sigmoid() + x.square() * y.reciprocal(),
     "branches": lambda x, y: (
         torch.where(x < y, x * y, x**2)
         + torch.maximum(x, y) ** 2
@@ -36,9 +32,7 @@ def expansions(formula, limits):
         functions, variables={"v": nnopt.Real(0.2, 1, size=2)}, minimize="f", limits={"g": (None, 1)}
     )
     generator = torch.Generator().manual_seed(1)
-    x, weights = (
-        0.2 + 0.8 * torch.rand(rows, 5, generator=generator, dtype=torch.float64) for rows in (2, 1 + limits)
-    )
+    x, weights = (0.2 + 0.8 * torch.rand(rows, 5, generator=generator, dtype=torch.float64) for rows in (2, 1 + limits))
     with evaluating(problem, torch.device("cpu")) as evaluator:
         gate = Gate(evaluator, x[:0], torch.zeros(5, dtype=torch.int64))
         open_gate(gate, x)

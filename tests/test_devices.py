@@ -110,6 +110,4 @@ def test_a_predictor_moves_between_devices(tmp_path, trained, loaded):
     predictor.save(tmp_path / "file")
     moved = nnopt.Predictor.load(tmp_path / "file", problem, loaded).predict(parameters)
     assert moved.objective.device.type == loaded
-    torch.testing.assert_close(
-        moved.objective.cpu(), predictor.predict(parameters).objective.cpu(), rtol=1e-6, atol=0
-    )
+    torch.testing.assert_close(moved.objective.cpu(), predictor.predict(parameters).objective.cpu(), rtol=1e-6, atol=0)

@@ -35,12 +35,8 @@ def test_no_feasible_design(solver):
 
 def test_conflicting_limits_end_at_the_least_worst_violation_and_are_named():
     limits = {"a": (2, None), "b": (None, 1), "c": (None, 9)}
-    result = solve(
-        Problem(lambda x: dict.fromkeys("fabc", x), variables={"x": (0, 5)}, minimize="f", limits=limits)
-    )
-    assert float(result.violation) == pytest.approx(1 / 3, rel=1e-6) and "meets a and b together" in str(
-        result
-    )
+    result = solve(Problem(lambda x: dict.fromkeys("fabc", x), variables={"x": (0, 5)}, minimize="f", limits=limits))
+    assert float(result.violation) == pytest.approx(1 / 3, rel=1e-6) and "meets a and b together" in str(result)
 
 
 @any_solver
@@ -129,9 +125,7 @@ def test_nan_gradient_at_a_finite_value(solver):
 
 @pytest.mark.parametrize("solver", [None, nnopt.Local()])
 def test_kinks(solver):
-    result = solve(
-        Problem(lambda x, y: (x - 1).abs() + torch.maximum(y, -2 * y), variables=square(3)), solver
-    )
+    result = solve(Problem(lambda x, y: (x - 1).abs() + torch.maximum(y, -2 * y), variables=square(3)), solver)
     assert design(result) == pytest.approx([1, 0], abs=1e-8)
 
 
@@ -139,9 +133,7 @@ def test_a_ridge_that_follows_no_axis():
     t = torch.linspace(-1, 1, 201, dtype=torch.float64)
     powers = torch.stack([t**k for k in range(4)])
     # The best cubic to t⁴ leaves a Chebyshev polynomial, of height 1/8.
-    result = solve(
-        Problem(lambda c: (c @ powers - t**4).abs().amax(-1), variables={"c": Real(-2, 2, size=4)})
-    )
+    result = solve(Problem(lambda c: (c @ powers - t**4).abs().amax(-1), variables={"c": Real(-2, 2, size=4)}))
     assert float(result.objective) == pytest.approx(0.125, rel=1e-3)
 
 
@@ -162,19 +154,13 @@ def test_tiny_scattered_feasible_set(solver):
     def model(x, y):
         return {"f": x + y, "near": (torch.stack([x, y], -1)[:, None] - centers).square().sum(-1).amin(-1)}
 
-    problem = Problem(
-        model, variables={"x": (0, 10), "y": (0, 10)}, minimize="f", limits={"near": (None, 0.02**2)}
-    )
-    assert solve(problem, solver, seed=range(5)).objective.tolist() == pytest.approx(
-        [6 - 0.02 * 2**0.5] * 5, rel=1e-7
-    )
+    problem = Problem(model, variables={"x": (0, 10), "y": (0, 10)}, minimize="f", limits={"near": (None, 0.02**2)})
+    assert solve(problem, solver, seed=range(5)).objective.tolist() == pytest.approx([6 - 0.02 * 2**0.5] * 5, rel=1e-7)
 
 
 @any_solver
 def test_mixed_batch(solver):
-    problem = Problem(
-        lambda x: x**2, variables={"x": (0, 1)}, parameters={"p": (-1, 2)}, limits={"x": ("p", None)}
-    )
+    problem = Problem(lambda x: x**2, variables={"x": (0, 1)}, parameters={"p": (-1, 2)}, limits={"x": ("p", None)})
     result = solve(problem, solver, parameters={"p": [-0.5, 0.5, 1.5, 1.0]})
     assert result.feasible.tolist() == [True, True, False, True]
     assert result.objective.tolist() == pytest.approx([0, 0.25, 1, 1], abs=1e-8)
@@ -196,9 +182,9 @@ def test_fixed_variables(solver):
     def model(x, y):
         return (x - y.sum(-1)) ** 2 + y[:, 1] ** 2
 
-    assert design(
-        solve(Problem(model, variables={"x": (3, 3), "y": Real([1, -5], [1, 5])}), solver)
-    ) == pytest.approx([3, 1, 1])
+    assert design(solve(Problem(model, variables={"x": (3, 3), "y": Real([1, -5], [1, 5])}), solver)) == pytest.approx(
+        [3, 1, 1]
+    )
     assert solve(Problem(model, variables={"x": (3, 3), "y": Real(1, 1, size=2)}), solver).objective == 2
 
 

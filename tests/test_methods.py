@@ -52,11 +52,7 @@ def test_policy_backpropagation_is_autograds():
 
 def test_published_policy_switches_between_the_objective_and_the_violated_limit():
     """Minimizing x under x ≥ 0.5: down a step after a feasible design, up after an infeasible one."""
-    spy = Spy(
-        Problem(
-            lambda x: {"f": x, "g": 2 * x}, variables={"x": (0, 1)}, minimize="f", limits={"g": (1, None)}
-        )
-    )
+    spy = Spy(Problem(lambda x: {"f": x, "g": 2 * x}, variables={"x": (0, 1)}, minimize="f", limits={"g": (1, None)}))
     solve(spy.problem, Policy(**vars(Policy.published()) | {"steps": 200}), refine=False)
     path = spy.seen("x")[-200:]
     assert torch.equal(path.diff() < 0, path[:-1] >= 0.5) and 0 < (path < 0.5).sum() < 200
@@ -72,10 +68,7 @@ def test_policy_alone_beats_the_published_cuckoo_search():
 @pytest.mark.parametrize("name", ["spring", "three_bar_truss", "cantilever", "welded_beam", "four_variable"])
 def test_policy_alone_and_refined(name):
     problem = getattr(catalog, name)()
-    assert (
-        np.median(gap(solve(problem, Policy(), refine=False, budget=25_000, seed=SEEDS), OPTIMA[name]))
-        <= 1e-4
-    )
+    assert np.median(gap(solve(problem, Policy(), refine=False, budget=25_000, seed=SEEDS), OPTIMA[name])) <= 1e-4
     assert gap(solve(problem, Policy(), seed=SEEDS), OPTIMA[name]).max() <= 1e-6
 
 
@@ -125,10 +118,7 @@ def test_cuckoo_matches_its_naive_twin():
 
 
 def test_cuckoo_reaches_its_published_result():
-    assert (
-        solve(catalog.ibeam(), Cuckoo(), refine=False, budget=25_000, seed=SEEDS).objective.median()
-        <= 0.0130747
-    )
+    assert solve(catalog.ibeam(), Cuckoo(), refine=False, budget=25_000, seed=SEEDS).objective.median() <= 0.0130747
 
 
 def test_metropolis_acceptance_and_rejection_of_the_infeasible():
@@ -191,19 +181,13 @@ def test_permutation_moves_are_swaps_reversals_and_shifts():
     def neighbors(rich):
         return {
             tuple(order)
-            for order in Moves(space, rich, 0.5)(space.nominal[..., None], 5000, streams())[..., 0, 0]
-            .T.long()
-            .tolist()
+            for order in Moves(space, rich, 0.5)(space.nominal[..., None], 5000, streams())[..., 0, 0].T.long().tolist()
         }
 
     base, spans = list(range(6)), [(i, j) for j in range(6) for i in range(j)]
     swaps = {tuple({i: j, j: i}.get(k, k) for k in base) for i, j in spans}
     reversals = {(*base[:i], *base[i : j + 1][::-1], *base[j + 1 :]) for i, j in spans}
-    shifts = {
-        (*base[:i], *base[k : j + 1], *base[i:k], *base[j + 1 :])
-        for i, j in spans
-        for k in range(i + 1, j + 1)
-    }
+    shifts = {(*base[:i], *base[k : j + 1], *base[i:k], *base[j + 1 :]) for i, j in spans for k in range(i + 1, j + 1)}
     assert neighbors(False) == swaps and neighbors(True) == swaps | reversals | shifts
 
 
@@ -231,14 +215,10 @@ def test_every_kind_of_variable_in_one_problem(solver):
     }
     spy = Spy(Problem(model, variables=variables, minimize="cost", limits={"strength": (4, None)}))
     result = solve(spy.problem, solver, start={"part": "light"})
-    assert float(result.objective) == pytest.approx(0.09 + 1.5 + 0.1 + 1) and result.labels == {
-        "part": "medium"
-    }
+    assert float(result.objective) == pytest.approx(0.09 + 1.5 + 0.1 + 1) and result.labels == {"part": "medium"}
     assert result.x["order"].dtype == torch.int64 and result.x["part"].tolist() == [4, 1.5]
     assert (spy.seen("order").sort().values == torch.arange(4)).all() and (spy.seen("count") % 1 == 0).all()
-    assert set(spy.seen("gauge").tolist()) <= {0.1, 0.5, 1.0} and set(
-        spy.seen("bits").flatten().tolist()
-    ) == {0, 1}
+    assert set(spy.seen("gauge").tolist()) <= {0.1, 0.5, 1.0} and set(spy.seen("bits").flatten().tolist()) == {0, 1}
 
 
 @pytest.mark.parametrize("name", ["ibeam", "welded_beam"])
@@ -262,6 +242,4 @@ def test_cec2006(number):
 def test_summary_gives_the_true_gain_of_relaxing_a_limit():
     tight, loose = (solve(catalog.ibeam(), parameters={"max_area": area}) for area in (300, 303))
     stated = float(str(tight).split("gains about ")[1].split()[0])
-    assert stated == pytest.approx(float(tight.objective - loose.objective), rel=0.03) and "to spare" in str(
-        tight
-    )
+    assert stated == pytest.approx(float(tight.objective - loose.objective), rel=0.03) and "to spare" in str(tight)

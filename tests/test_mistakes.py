@@ -16,9 +16,7 @@ def model(x, v):
 
 
 def problem(function=model, **changes):
-    return Problem(
-        function, **{"variables": {"x": (0, 1), "v": Real(0.1, 1, size=3)}, "minimize": "cost"} | changes
-    )
+    return Problem(function, **{"variables": {"x": (0, 1), "v": Real(0.1, 1, size=3)}, "minimize": "cost"} | changes)
 
 
 def cut(x, v):
@@ -64,9 +62,7 @@ MISTAKES = {
     "`if`.*Simulator": lambda: solve(problem(branch)),
     "cuts the gradient.*Simulator": lambda: solve(problem(cut)),
     "is a ndarray.*Simulator": lambda: solve(problem(lambda x, v: x.detach().numpy())),
-    "linear= names \\['cost'\\]": lambda: solve(
-        problem(minimize="area", limits={"cost": (0, 1)}, linear=["cost"])
-    ),
+    "linear= names \\['cost'\\]": lambda: solve(problem(minimize="area", limits={"cost": (0, 1)}, linear=["cost"])),
     "linear= names \\['area'\\]": lambda: solve(
         problem(scaled, parameters={"p": Real(1, 2, nominal=1)}, limits={"area": (0, 1)}, linear=["area"])
     ),
@@ -74,9 +70,7 @@ MISTAKES = {
     "'lode'; did you mean 'load'": lambda: solve(BEAM, parameters={"lode": 1}),
     "'load' must be finite": lambda: solve(BEAM, parameters={"load": [1, math.nan]}),
     "'load' must be a number": lambda: solve(BEAM, parameters={"load": "heavy"}),
-    "same length, got {'load': 2, 'length': 3}": lambda: solve(
-        BEAM, parameters={"load": [1, 2], "length": [1, 2, 3]}
-    ),
+    "same length, got {'load': 2, 'length': 3}": lambda: solve(BEAM, parameters={"load": [1, 2], "length": [1, 2, 3]}),
     "'parameters': 2, 'seed': 3": lambda: solve(BEAM, parameters={"load": [1, 2]}, seed=[1, 2, 3]),
     "row 1, column 'load'": lambda: solve(BEAM, parameters=pd.DataFrame({"load": [1, None]})),
     "but has 'max area'": lambda: solve(BEAM, parameters=pd.DataFrame({"load": [1], "max area": [2]})),
@@ -95,9 +89,7 @@ MISTAKES = {
     "did you mean 'geometric'": lambda: nnopt.Annealing(schedule="geometrik"),
     "this one has none": lambda: nnopt.train(catalog.spring()),
     "give samples as well": lambda: nnopt.train(BEAM, optima={"h": [1]}),
-    "nothing to learn": lambda: nnopt.train(
-        problem(parameters={"p": (0, 1)}, limits={"area": (5, 6)}), budget=3000
-    ),
+    "nothing to learn": lambda: nnopt.train(problem(parameters={"p": (0, 1)}, limits={"area": (5, 6)}), budget=3000),
 }
 
 

@@ -27,9 +27,7 @@ def test_report_is_true_on_other_instances(beam_predictor):
     )
     assert np.isfinite(raw).mean() >= 0.999 and refined.max() <= 1e-6 and not best.feasible.all()
     assert np.median(raw) == pytest.approx(report.raw.median_gap, rel=0.5) and report.raw.mean_gap < 5e-3
-    assert (
-        report.refined.worst_gap <= 1e-6 and report.raw.evaluations < 4 and "pays for itself" in str(report)
-    )
+    assert report.refined.worst_gap <= 1e-6 and report.raw.evaluations < 4 and "pays for itself" in str(report)
 
 
 def test_the_optimum_jumps():
@@ -80,9 +78,7 @@ def test_levenberg_marquardt_uses_the_true_jacobian():
 
     def errors(flat):
         first, second = flat[:9].view(3, 3), flat[9:].view(2, 4)
-        return (
-            forward([(m[:, :-1], m[:, -1:]) for m in (first, second)], ["tanh"], inputs) - targets
-        ).flatten()
+        return (forward([(m[:, :-1], m[:, -1:]) for m in (first, second)], ["tanh"], inputs) - targets).flatten()
 
     flat = torch.cat([torch.cat(layer, 1).flatten() for layer in layers])
     jacobian = torch.func.jacrev(errors)(flat)
@@ -164,9 +160,7 @@ def test_continuing_when_the_range_moves(beam_predictor):
     problem = catalog.ibeam()
     moved = rebuilt(problem, parameters=problem.parameters | {"max_area": Real(250, 560, nominal=300)})
     before = beam_predictor.propose({})["tf"]
-    fresh, continued = (
-        train(moved, MultiHead(steps=150, labels=500), init=init) for init in (None, beam_predictor)
-    )
+    fresh, continued = (train(moved, MultiHead(steps=150, labels=500), init=init) for init in (None, beam_predictor))
     assert continued.report.raw.mean_gap < fresh.report.raw.mean_gap
     assert not continued.predict({"max_area": 550}).extrapolated and torch.equal(
         before, beam_predictor.propose({})["tf"]
@@ -215,9 +209,7 @@ def test_a_file_of_format_version_1_opens():
 def test_damaged_and_newer_files_are_refused(saved):
     whole = saved.read_bytes()
     with safetensors.safe_open(saved, "pt") as file:
-        newer = safetensors.torch.save(
-            safetensors.torch.load(whole), file.metadata() | {"format_version": "2"}
-        )
+        newer = safetensors.torch.save(safetensors.torch.load(whole), file.metadata() | {"format_version": "2"})
         assert json.loads(file.metadata()["nnopt"])["problem"]["objective"] == ["deflection", 1]
     flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
     for content, message in [
@@ -296,6 +288,4 @@ def test_onnx_of_a_linear_solve_gives_candidates_and_says_so(tmp_path):
     with pytest.warns(UserWarning, match="unverified `candidates`"):
         predictor.export_onnx(tmp_path / "truss.onnx")
     (candidates,) = run_onnx(tmp_path / "truss.onnx", np.array([[100.0, 90]]))
-    assert candidates == pytest.approx(
-        predictor.propose({"load2": [100], "load4": 90})["areas"].numpy(), abs=1e-3
-    )
+    assert candidates == pytest.approx(predictor.propose({"load2": [100], "load4": 90})["areas"].numpy(), abs=1e-3)

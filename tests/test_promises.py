@@ -24,9 +24,7 @@ BATCH = {"p": np.linspace(0, 2, 7), "q": np.linspace(1, 2, 28).reshape(7, 4)}
 
 def answerer(name, problem):
     if name in SOLVERS:
-        return lambda parameters=None, **options: nnopt.solve(
-            problem, SOLVERS[name], parameters=parameters, **options
-        )
+        return lambda parameters=None, **options: nnopt.solve(problem, SOLVERS[name], parameters=parameters, **options)
     predictor = nnopt.train(problem, METHODS[name])
     return lambda parameters=None, **options: predictor.predict(parameters or {}, **options)
 
@@ -55,9 +53,7 @@ def check_promises(spy, result):
     for name, ends in problem.limits.items():
         for sign, end in zip((-1, 1), ends):
             if end is not None:
-                assert np.all(
-                    (sign * (again[name].numpy() - end) <= 1.01e-8 * np.abs(end))[result.feasible.numpy()]
-                )
+                assert np.all((sign * (again[name].numpy() - end) <= 1.01e-8 * np.abs(end))[result.feasible.numpy()])
     for name, variable in problem.variables.items():
         seen = spy.seen(name).numpy()
         assert np.all((seen >= variable.low) & (seen <= variable.high))
@@ -72,8 +68,7 @@ def test_answers_are_verified_and_counted(spied, refine):
     assert result.feasible.all()
     assert result.x["v"].shape == (7, 3) and result.outputs["pair"].shape == (7, 2)
     assert {
-        len(getattr(result, name))
-        for name in ("status", "violation", "derivatives", "extrapolated", "history")
+        len(getattr(result, name)) for name in ("status", "violation", "derivatives", "extrapolated", "history")
     } == {7}
 
 
@@ -86,13 +81,7 @@ def test_refined_answers_are_converged_and_do_not_lean_on_the_tolerance(spied):
 
 def test_a_single_call_has_no_instance_axis(spied):
     result = spied[1]({"p": 0.3})
-    assert (
-        result.x["a"].shape
-        == result.objective.shape
-        == result.feasible.shape
-        == result.evaluations.shape
-        == ()
-    )
+    assert result.x["a"].shape == result.objective.shape == result.feasible.shape == result.evaluations.shape == ()
     assert result.x["v"].shape == (3,) and result.status is Status.CONVERGED and result.history.shape[1] == 2
     assert spied[1]({"p": [0.3]}).objective.shape == (1,)
 
@@ -185,9 +174,7 @@ def test_seeds_are_independent_runs(name):
 def test_a_deadline_ends_a_long_search():
     began = time.perf_counter()
     result = nnopt.solve(mixed_sizes(), nnopt.Cuckoo(iterations=10**9), seconds=0.2, refine=False)
-    assert (
-        result.status is Status.DEADLINE and len(result.history) <= 257 and time.perf_counter() - began < 30
-    )
+    assert result.status is Status.DEADLINE and len(result.history) <= 257 and time.perf_counter() - began < 30
 
 
 def generated(seed, size, scales=(1, 1, 1)):
@@ -245,14 +232,10 @@ def test_generated_families_keep_the_promises(name, seed, budget, refine):
 
 
 @pytest.mark.parametrize("name", SOLVERS)
-@given(
-    seed=st.integers(0, 10**6), scales=st.tuples(*[st.sampled_from([1e-6, 1, 1e6])] * 3), zero=st.booleans()
-)
+@given(seed=st.integers(0, 10**6), scales=st.tuples(*[st.sampled_from([1e-6, 1, 1e6])] * 3), zero=st.booleans())
 def test_units_do_not_change_the_design(name, seed, scales, zero):
     problems = [generated(seed, 3, units) for units in ((1, 1, 1), scales)]
-    plain, scaled = (
-        nnopt.solve(rebuilt(p, limits={"g": (None, 0)}) if zero else p, SOLVERS[name]) for p in problems
-    )
+    plain, scaled = (nnopt.solve(rebuilt(p, limits={"g": (None, 0)}) if zero else p, SOLVERS[name]) for p in problems)
     assert scaled.feasible and plain.feasible
     assert float(scaled.x["first"] / scales[0]) == pytest.approx(float(plain.x["first"]), abs=1e-5)
     torch.testing.assert_close(scaled.x["rest"], plain.x["rest"], atol=1e-5, rtol=0)

@@ -120,9 +120,7 @@ def test_calls_that_fail_in_all_four_ways():
 
 
 def test_workers_give_the_same_answer_and_take_lambdas():
-    alone, shared = (
-        solve(limited(lambda x, y: {"f": (x - 1) ** 2 + y**2, "sum": x + y}, workers=n)) for n in (1, 2)
-    )
+    alone, shared = (solve(limited(lambda x, y: {"f": (x - 1) ** 2 + y**2, "sum": x + y}, workers=n)) for n in (1, 2))
     assert alone.to_dict()["x"] == shared.to_dict()["x"] and alone.evaluations == shared.evaluations
 
 
@@ -158,11 +156,7 @@ def test_a_random_queue_is_measured_on_fresh_seeds():
     simulator = Simulator(lambda rate, seed: calls.append((rate, seed)) or queue(rate, seed), replications=10)
     result = solve(Problem(simulator, variables={"rate": (1.5, 6)}, minimize="cost"), budget=1000)
     searched, fresh = {seed for _, seed in calls[:-10]}, {seed for _, seed in calls[-10:]}
-    assert (
-        len(searched) == len(fresh) == 10
-        and not searched & fresh
-        and len(calls) == result.evaluations <= 1000
-    )
+    assert len(searched) == len(fresh) == 10 and not searched & fresh and len(calls) == result.evaluations <= 1000
     assert float(result.objective) == pytest.approx(np.mean([queue(*call)["cost"] for call in calls[-10:]]))
     assert float(result.x["rate"]) == pytest.approx(3, abs=0.05)
     assert abs(result.objective - 5) < 4 * result.standard_errors["cost"] < 0.2 and "±" in str(result)
@@ -207,9 +201,7 @@ def test_journal_replays_everything_and_refuses_other_problems(tmp_path):
 
 def test_a_journal_of_format_version_1_opens(tmp_path):
     calls, path = [], shutil.copy(ROOT / "tests/data/bowl_v1.sqlite", tmp_path)
-    result = solve(
-        limited(recording(calls), journal=path, version="1"), start={"x": 0.75, "y": 0.25}, budget=1
-    )
+    result = solve(limited(recording(calls), journal=path, version="1"), start={"x": 0.75, "y": 0.25}, budget=1)
     assert result.objective == 0.125 and not calls
 
 

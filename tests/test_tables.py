@@ -81,10 +81,26 @@ def test_vectors_and_extra_columns_pass_through_as_text(tmp_path):
     write_designs(tmp_path / "out.csv", result, table, extrapolated=False)
     with (tmp_path / "out.csv").open(newline="") as file:
         first, second = csv.DictReader(file)
-    assert (
-        list(first)
-        == "id note input_a p q[0] q[1] q[2] q[3] a v[0] v[1] v[2] cost pair[0] pair[1] total feasible status".split()
-    )  # noqa: SIM905
+    assert list(first) == [
+        "id",
+        "note",
+        "input_a",
+        "p",
+        "q[0]",
+        "q[1]",
+        "q[2]",
+        "q[3]",
+        "a",
+        "v[0]",
+        "v[1]",
+        "v[2]",
+        "cost",
+        "pair[0]",
+        "pair[1]",
+        "total",
+        "feasible",
+        "status",
+    ]
     assert [first[key] for key in ("id", "note", "input_a", "q[1]", "feasible", "status")] == [
         "007",
         "'=1+1",

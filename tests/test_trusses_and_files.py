@@ -33,9 +33,7 @@ available_areas: [1, 4.5, 3, 6]
 def test_forces_and_deflection_by_statics():
     response = Truss(**TRIANGLE).analyze(torch.tensor([[2.0, 2, 4]]))
     assert response.stress[0, 0].tolist() == pytest.approx([-25, -25, 10]) and response.weight == 26
-    assert float(response.displacement[0, 0, 2, 1]) == pytest.approx(
-        -(2 * 50**2 * 5 / 2 + 40**2 * 8 / 4) / 2e4 / 60
-    )
+    assert float(response.displacement[0, 0, 2, 1]) == pytest.approx(-(2 * 50**2 * 5 / 2 + 40**2 * 8 / 4) / 2e4 / 60)
 
 
 def test_first_and_second_derivatives_are_exact():

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
@@ -34,7 +34,7 @@ READS = {
 class Run(ExitStack):
     def __init__(self, config: DictConfig) -> None:
         super().__init__()
-        self.config: Any = OmegaConf.to_container(config, resolve=True)
+        self.config = cast("dict[str, Any]", OmegaConf.to_container(config, resolve=True))
         self.folder = Path(HydraConfig.get().runtime.output_dir)
         self._check()
         with replacing(self.folder / "config.yaml") as file:
@@ -49,9 +49,7 @@ class Run(ExitStack):
         """Refuses, before any work, a setting that would be ignored and a file that would be lost."""
         command, hydra = self["command"], HydraConfig.get()
         given = {word.lstrip("+~").split("=")[0].split(".")[0] for word in hydra.overrides.task}
-        for key in given & {key for keys in READS.values() for key in keys.split()} - set(
-            READS[command].split()
-        ):
+        for key in given & {key for keys in READS.values() for key in keys.split()} - set(READS[command].split()):
             raise ValueError(f"`nnopt {command}` has no use for {key}=")
         if not isinstance(self["refine"], bool):
             raise TypeError(f"refine must be true or false, got {self['refine']!r}")
@@ -63,19 +61,9 @@ class Run(ExitStack):
             raise ValueError(f"{written}={target} is a folder; name a file")
         sources = {key: self[key] for key in ("input", "optima", "predictor") if key != written}
         for key, source in (sources | {"problem.path": self["problem"].get("path")}).items():
-            if (
-                source is not None
-                and target.exists()
-                and Path(str(source)).exists()
-                and target.samefile(str(source))
-            ):
+            if source is not None and target.exists() and Path(str(source)).exists() and target.samefile(str(source)):
                 raise ValueError(f"{written}={target} would replace {key}; name another file")
-        if (
-            hydra.mode
-            and hydra.mode.name == "MULTIRUN"
-            and hydra.job.num
-            and "$" not in str(hydra.overrides.task)
-        ):
+        if hydra.mode and hydra.mode.name == "MULTIRUN" and hydra.job.num and "$" not in str(hydra.overrides.task):
             raise ValueError(
                 f"each job of a sweep would replace {written}={target}; leave it out, and each keeps its own"
             )
@@ -89,8 +77,7 @@ class Run(ExitStack):
         choices = HydraConfig.get().runtime.choices
         settings = {key: self[key] for key in ("command", "seed", "budget", "seconds", "refine", "device")}
         settings |= {
-            group: choices[group]
-            for group in ("problem", "method" if self["command"] == "train" else "solver")
+            group: choices[group] for group in ("problem", "method" if self["command"] == "train" else "solver")
         }
         settings |= {f"parameters.{name}": value for name, value in self["parameters"].items()}
         settings |= {f"setting.{name}": value for name, value in (vars(method) if method else {}).items()}
@@ -102,22 +89,16 @@ class Run(ExitStack):
             return self["parameters"], None
         table = read_table(self.path("input"), self.problem.parameters)
         for name in table.values.keys() & self["parameters"].keys():
-            raise ValueError(
-                f"{name!r} is given twice: as parameters.{name} and as a column of {self['input']}"
-            )
+            raise ValueError(f"{name!r} is given twice: as parameters.{name} and as a column of {self['input']}")
         given = table.values | self["parameters"]
         if absent := [
-            name
-            for name, kind in self.problem.parameters.items()
-            if name not in given and kind.nominal is not None
+            name for name, kind in self.problem.parameters.items() if name not in given and kind.nominal is not None
         ]:
             print(f"Not in {self['input']}, so nominal: {', '.join(absent)}")
         return given, table
 
     def query(self) -> dict[str, Any]:
-        return {key: self[key] for key in ("refine", "budget", "seconds", "seed")} | {
-            "start": self["start"] or None
-        }
+        return {key: self[key] for key in ("refine", "budget", "seconds", "seed")} | {"start": self["start"] or None}
 
     def write_json(self, fields: dict[str, Any]) -> None:
         # Field by field, since a million rows as Python lists would not fit at once.
@@ -139,9 +120,7 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
     result, interrupted = _to_the_end(work)
     feasible = result.objective[result.feasible]
     score = float(feasible.mean()) if len(feasible) else math.nan
-    monitor.finish(
-        {"objective": score, "feasible": float(result.feasible.double().mean()), "seconds": result.seconds}
-    )
+    monitor.finish({"objective": score, "feasible": float(result.feasible.double().mean()), "seconds": result.seconds})
     run.write_json(result.fields())
     print(result)
     if run["output"] is not None or result.batched:
@@ -161,7 +140,7 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
 def solve(run: Run) -> Verdict:
     solver, (parameters, table) = build(run["solver"], "solver"), run.cases()
     monitor = run.monitor(solver)
-    settings = run.query() | {"parameters": parameters, "device": run["device"], "callback": monitor}
+    settings: dict[str, Any] = run.query() | {"parameters": parameters, "device": run["device"], "callback": monitor}
     return _answer(run, monitor, lambda: nnopt.solve(run.problem, solver, **settings), table)
 
 

@@ -27,9 +27,7 @@ MISTAKES = (
 def explain(error: BaseException) -> str:
     source = error.__cause__ if isinstance(error, nnopt.SimulatorError) and error.__cause__ else error
     frames = [
-        frame
-        for frame in traceback.extract_tb(source.__traceback__)
-        if not frame.filename.startswith(NOT_THE_USERS)
+        frame for frame in traceback.extract_tb(source.__traceback__) if not frame.filename.startswith(NOT_THE_USERS)
     ]
     if frames or isinstance(error, SyntaxError):
         return "".join(

@@ -58,8 +58,8 @@ def equipped(problem: Problem, config: dict[str, Any], journal: Path, cleanup: E
             from distributed import Client
         except ImportError as error:
             raise ImportError("executor= needs Dask: pip install '.[cluster]' in nnopt's folder") from error
-        client = cleanup.enter_context(Client(changes["executor"], timeout=10))  # type: ignore[no-untyped-call]
-        changes["executor"] = client.get_executor(pure=False)  # type: ignore[no-untyped-call]
+        client = cleanup.enter_context(Client(changes["executor"], timeout=10))
+        changes["executor"] = client.get_executor(pure=False)
     result = copy.copy(problem)
     result.model = dataclasses.replace(problem.model, journal=problem.model.journal or journal, **changes)
     return result

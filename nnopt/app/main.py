@@ -138,15 +138,11 @@ def _help() -> str:
     conf, groups = resources.files("nnopt.conf"), []
     for group in OPEN_KEYS[:3]:
         names = sorted(
-            file.name.removesuffix(".yaml")
-            for file in conf.joinpath(group).iterdir()
-            if file.name.endswith(".yaml")
+            file.name.removesuffix(".yaml") for file in conf.joinpath(group).iterdir() if file.name.endswith(".yaml")
         )
         groups.append(textwrap.fill(f"{group}= {', '.join(names)}", 100, subsequent_indent="  "))
     lines = conf.joinpath("config.yaml").read_text().splitlines()
     settings = "".join(
-        f"  {line.partition(':')[0]:12}{line.partition('# ')[2]}\n"
-        for line in lines
-        if re.match(r"\w+:.*#", line)
+        f"  {line.partition(':')[0]:12}{line.partition('# ')[2]}\n" for line in lines if re.match(r"\w+:.*#", line)
     )
     return HELP.format(groups="\n".join(groups), settings=settings)

@@ -65,8 +65,7 @@ class Monitor:
         self._bar.stop()
         scores = {f"result/{name}": value for name, value in scores.items()}
         settings = {
-            name: value if isinstance(value, int | float) else str(value)
-            for name, value in self.settings.items()
+            name: value if isinstance(value, int | float) else str(value) for name, value in self.settings.items()
         }
         for summary in hparams(settings, scores):
             self.writer._get_file_writer().add_summary(summary)
@@ -76,8 +75,8 @@ class Monitor:
     def save_figures(self, figures: dict[str, Figure]) -> None:
         for name, figure in figures.items():
             canvas = FigureCanvasAgg(figure)
-            canvas.draw()  # type: ignore[no-untyped-call]
-            pixels = np.asarray(canvas.buffer_rgba())  # type: ignore[no-untyped-call]
+            canvas.draw()
+            pixels = np.asarray(canvas.buffer_rgba())
             self.writer.add_image(name, pixels[..., :3], dataformats="HWC")
             with replacing(self.folder / f"{name}.png") as path:
                 imsave(path, pixels)

@@ -78,9 +78,7 @@ def scatter(result: Result, seen: Scatter) -> Figure:
         return (values.abs().amax(1) if values.ndim > 1 else values).numpy()
 
     points = np.array([*(map(column, names) if names else [np.arange(len(feasible))]), column(objective)])
-    labels = [f"largest |{name}|" if seen.steps[0][1][name].ndim > 1 else name for name in names] or [
-        "design"
-    ]
+    labels = [f"largest |{name}|" if seen.steps[0][1][name].ndim > 1 else name for name in names] or ["design"]
     # The first designs of a search can be orders of magnitude off, and would hide the rest.
     finite = np.isfinite(points).all(0)
     low, high = np.quantile(points[:, finite], [0.1, 0.9], axis=1)[..., None] if finite.any() else (0, 0)
@@ -108,9 +106,7 @@ def truss(result: Result) -> Figure:
         "norm": Normalize(-reach, reach),
         "linewidths": 0.6 + 6 * areas / areas.max(),
     }
-    members = (Line3DCollection if spatial else LineCollection)(
-        list(nodes[structure.members]), array=stress, **style
-    )
+    members = (Line3DCollection if spatial else LineCollection)(list(nodes[structure.members]), array=stress, **style)
     axes.add_collection(members)
     axes.scatter(*nodes.T, s=6, color="black", zorder=3)
     axes.scatter(*nodes[structure.held.any(1)].T, s=120, marker="^", color="tab:green", zorder=3)
@@ -133,11 +129,7 @@ def tour(result: Result) -> Figure:
 
 def of_result(result: Result, seen: Scatter) -> dict[str, Figure]:
     """Every figure that suits a result, by name."""
-    figures = (
-        {"convergence": convergence(result)}
-        if result.history.numel() and result.history.shape[-2] > 1
-        else {}
-    )
+    figures = {"convergence": convergence(result)} if result.history.numel() and result.history.shape[-2] > 1 else {}
     if seen.steps:
         figures["scatter"] = scatter(result, seen)
     for kind, draw in ((Truss, truss), (Tour, tour)):
@@ -160,9 +152,7 @@ def parity(predictor: Predictor) -> Figure:
     columns = min(3, len(names)) if len(names) != 4 else 2
     rows = math.ceil(len(names) / columns)
     figure = Figure(figsize=(0.5 + 3.2 * columns, 3.2 * rows), layout="constrained")
-    for position, (name, optimal, predicted) in enumerate(
-        zip(names, details["optimal"], details["predicted"]), 1
-    ):
+    for position, (name, optimal, predicted) in enumerate(zip(names, details["optimal"], details["predicted"]), 1):
         axes = figure.add_subplot(rows, columns, position)
         axes.axline((optimal[0], optimal[0]), slope=1, color="gray", linewidth=0.8)
         axes.scatter(optimal, predicted, s=6)
@@ -183,9 +173,7 @@ def errors(predictor: Predictor) -> Figure:
     figure, axes = _figure("Gap before refinement (1 if not feasible)")
     heights = parameters[rows[1]] if len(rows) > 1 else gap
     order = gap.argsort()
-    points = axes.scatter(
-        parameters[rows[0]][order], heights[order], c=gap[order], s=12, norm=LogNorm(1e-9, 1)
-    )
+    points = axes.scatter(parameters[rows[0]][order], heights[order], c=gap[order], s=12, norm=LogNorm(1e-9, 1))
     axes.set(xlabel=_text(names[rows[0]]), ylabel=_text(names[rows[1]]) if len(rows) > 1 else "gap")
     figure.colorbar(points, ax=axes, label="gap")
     return figure

@@ -49,9 +49,7 @@ def _read(file: io.TextIOBase, variables: Mapping[str, Real]) -> Table:
     if any("\0" in line for line in opening):
         raise ValueError("this is not CSV text in UTF-8, but a workbook or UTF-16; save it as 'CSV UTF-8'")
     above, delimiter = _find_header(opening, variables)
-    reader = csv.reader(
-        itertools.chain(opening[above:], file), delimiter=delimiter, skipinitialspace=True, strict=True
-    )
+    reader = csv.reader(itertools.chain(opening[above:], file), delimiter=delimiter, skipinitialspace=True, strict=True)
     header, lines = [title.strip() for title in next(reader)], []
     matched = match_columns(header, variables)
     cells: list[list[str]] = [[] for _ in header]
@@ -84,22 +82,15 @@ def _read(file: io.TextIOBase, variables: Mapping[str, Real]) -> Table:
         return read_cells(column, header[position], lambda row: f"row {lines[row]}")
 
     values = {
-        name: np.stack([*map(numbers, at)], -1).reshape(-1, *variables[name].shape)
-        for name, at in matched.items()
+        name: np.stack([*map(numbers, at)], -1).reshape(-1, *variables[name].shape) for name, at in matched.items()
     }
-    extras = [
-        (title, cells[i]) for i, title in enumerate(header) if i not in used and (title or any(cells[i]))
-    ]
+    extras = [(title, cells[i]) for i, title in enumerate(header) if i not in used and (title or any(cells[i]))]
     return Table(values, extras)
 
 
 def _find_header(lines: list[str], variables: Mapping[str, Real]) -> tuple[int, str]:
     """The line and delimiter that give the most of the wanted names; of those, the most cells."""
-    wanted = {
-        "".join(c.split()).casefold()
-        for name, kind in variables.items()
-        for c in column_names(name, kind.shape)
-    }
+    wanted = {"".join(c.split()).casefold() for name, kind in variables.items() for c in column_names(name, kind.shape)}
 
     def score(candidate: tuple[int, str]) -> tuple[int, int]:
         titles = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True))
@@ -134,9 +125,7 @@ def _has_decimal_commas(columns: dict[str, list[str]], lines: Sequence[int], del
     # Semicolons go with decimal commas; with a single column there is no delimiter to tell by.
     semicolons = delimiter == ";" and (len(columns) > 1 or not comma)
     mark, doubtful = (".", point if len(columns) > 1 else None) if semicolons else (",", comma)
-    if doubtful and all(
-        re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+", cell) for *_, cell in marked(mark)
-    ):
+    if doubtful and all(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+", cell) for *_, cell in marked(mark)):
         raise refuse(doubtful, f"{mark!r} may separate thousands or decimals")
     return comma is not None
 
@@ -173,8 +162,7 @@ def write_designs(path: Path, result: Result, table: Table | None, extrapolated:
     )
     taken = {title for title, _ in columns}
     extras = [
-        (f"input_{title}" if title in taken else title, cells)
-        for title, cells in (table.extras if table else [])
+        (f"input_{title}" if title in taken else title, cells) for title, cells in (table.extras if table else [])
     ]
     with (
         replacing(path) as temporary,

@@ -36,9 +36,7 @@ def tsp(path: str | os.PathLike[str] | None = None) -> Problem:
 
 def knapsack(path: str | os.PathLike[str] | None = None) -> Problem:
     """The most valuable load from a file in Pisinger's layout; without one, from a textbook's three items."""
-    items, capacity = (
-        (np.array([[100.0, 71], [1, 69], [2, 1]]), 70.0) if path is None else read_knapsack(path)
-    )
+    items, capacity = (np.array([[100.0, 71], [1, 69], [2, 1]]), 70.0) if path is None else read_knapsack(path)
     table = torch.from_numpy(items)
 
     def model(take: Tensor) -> dict[str, Tensor]:

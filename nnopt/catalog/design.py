@@ -14,9 +14,7 @@ Outputs = dict[str, Tensor]
 def ibeam() -> Problem:
     """The stiffest simply supported I-beam within an area and a bending stress. Units: cm and kN."""
 
-    def model(
-        h: Tensor, b: Tensor, tw: Tensor, tf: Tensor, load: Tensor, side_load: Tensor, length: Tensor
-    ) -> Outputs:
+    def model(h: Tensor, b: Tensor, tw: Tensor, tf: Tensor, load: Tensor, side_load: Tensor, length: Tensor) -> Outputs:
         web, flanges = h - 2 * tf, 2 * b * tf
         # Twelve times the second moments of area, about the strong and the weak axis.
         strong = tw * web**3 + flanges * (4 * tf**2 + 3 * h * web)
@@ -85,9 +83,7 @@ def three_bar_truss() -> Problem:
         stress = torch.stack([(root * x1 + x2) / q, x2 / q, 1 / (x1 + root * x2)], -1)
         return {"volume": 100 * (2 * root * x1 + x2), "stress": stress}
 
-    return Problem(
-        model, variables={"x1": (0, 1), "x2": (0, 1)}, minimize="volume", limits={"stress": (None, 1)}
-    )
+    return Problem(model, variables={"x1": (0, 1), "x2": (0, 1)}, minimize="volume", limits={"stress": (None, 1)})
 
 
 def cantilever() -> Problem:
@@ -98,9 +94,7 @@ def cantilever() -> Problem:
         terms = [c / section**3 for c, section in zip((61, 37, 19, 7, 1), sections)]
         return {"weight": 0.0624 * sum(sections[1:], sections[0]), "deflection": sum(terms[1:], terms[0])}
 
-    return Problem(
-        model, variables={"x": Real(0.01, 100, size=5)}, minimize="weight", limits={"deflection": (None, 1)}
-    )
+    return Problem(model, variables={"x": Real(0.01, 100, size=5)}, minimize="weight", limits={"deflection": (None, 1)})
 
 
 def welded_beam() -> Problem:
@@ -209,7 +203,9 @@ def speed_reducer() -> Problem:
             "seat2": (1.1 * d2 + 1.9) / l2,
         }
 
-    limited = "tooth_bending tooth_contact deflection1 deflection2 stress1 stress2 pinion narrowness wideness seat1 seat2"
+    limited = (
+        "tooth_bending tooth_contact deflection1 deflection2 stress1 stress2 pinion narrowness wideness seat1 seat2"
+    )
     return Problem(
         model,
         variables={

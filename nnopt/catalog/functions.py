@@ -15,9 +15,7 @@ from nnopt.problem.variables import Real
 def _shifted(function: Callable[[Tensor], Tensor], reach: float, dimension: int, seed: int) -> Problem:
     check_count(dimension, "dimension")
     optimum = torch.from_numpy(np.random.default_rng(seed).uniform(-0.6 * reach, 0.6 * reach, dimension))
-    return Problem(
-        lambda x: function(x - optimum), variables={"x": Real(-reach, reach, size=dimension)}, minimize="f"
-    )
+    return Problem(lambda x: function(x - optimum), variables={"x": Real(-reach, reach, size=dimension)}, minimize="f")
 
 
 def sphere(dimension: int = 10, seed: int = 0) -> Problem:
@@ -53,9 +51,7 @@ def ackley(dimension: int = 10, seed: int = 0) -> Problem:
 def griewank(dimension: int = 10, seed: int = 0) -> Problem:
     """A wide bowl with fine, coupled ripples."""
     roots = torch.arange(1, dimension + 1, dtype=torch.float64).sqrt()
-    return _shifted(
-        lambda z: 1 + z.square().sum(-1) / 4000 - torch.cos(z / roots).prod(-1), 600, dimension, seed
-    )
+    return _shifted(lambda z: 1 + z.square().sum(-1) / 4000 - torch.cos(z / roots).prod(-1), 600, dimension, seed)
 
 
 def exp_quadratic() -> Problem:
@@ -74,6 +70,4 @@ def exp_quadratic() -> Problem:
 
 def damped_sine() -> Problem:
     """−200 e^(−0.05x) sin x."""
-    return Problem(
-        lambda x: -200 * torch.exp(-0.05 * x) * torch.sin(x), variables={"x": (-2, 2)}, minimize="f"
-    )
+    return Problem(lambda x: -200 * torch.exp(-0.05 * x) * torch.sin(x), variables={"x": (-2, 2)}, minimize="f")

@@ -76,17 +76,13 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
         elif match := re.fullmatch(r"([A-Z_]+)\s*:\s*(\S*).*", line.upper()):
             header[match[1]], section = match[2], None
         elif section is None:
-            raise ValueError(
-                f"{path}, line {number}: expected a TSPLIB 'KEY: value' or section, got {line[:60]!r}"
-            )
+            raise ValueError(f"{path}, line {number}: expected a TSPLIB 'KEY: value' or section, got {line[:60]!r}")
         else:
             section.append((number, line))
 
     def setting(key: str, supported: list[str]) -> str:
         if header.get(key) not in supported:
-            raise ValueError(
-                f"{path}: {key} is {header.get(key, 'missing')}; supported are {', '.join(supported)}"
-            )
+            raise ValueError(f"{path}: {key} is {header.get(key, 'missing')}; supported are {', '.join(supported)}")
         return header[key]
 
     def lines_of(name: str) -> Lines:
@@ -108,9 +104,7 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
         raise ValueError(f"{path}: FIXED_EDGES_SECTION is not supported")
     size = int(header["DIMENSION"]) if header.get("DIMENSION", "").isdecimal() else 0
     if not 2 <= size <= MAX_VARIABLES:
-        raise ValueError(
-            f"{path}: DIMENSION must be from 2 to {MAX_VARIABLES:,}, got {header.get('DIMENSION')}"
-        )
+        raise ValueError(f"{path}: DIMENSION must be from 2 to {MAX_VARIABLES:,}, got {header.get('DIMENSION')}")
     metric = setting("EDGE_WEIGHT_TYPE", [*METRICS, "EXPLICIT"])
     if metric != "EXPLICIT":
         coordinates = points("NODE_COORD_SECTION", 3 if metric.endswith("3D") else 2)

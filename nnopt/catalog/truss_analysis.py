@@ -1,6 +1,6 @@
 """Linear analysis of pin-jointed trusses: batched, differentiable, in two or three dimensions."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,14 +50,14 @@ class Truss:
         self.coordinates = as_numbers(list(named.values()), "the nodes' coordinates")
         if self.coordinates.shape[1:] not in ((2,), (3,)) or not np.isfinite(self.coordinates).all():
             raise ValueError("every node must have two finite coordinates, or every node three")
-        if not len(members) or any(isinstance(member, str) or np.shape(member) != (2,) for member in members):
+        if not len(members) or any(
+            not isinstance(member, list | tuple | np.ndarray) or len(member) != 2 for member in members
+        ):
             raise ValueError(f"members must be pairs of nodes, got {members!r:.80}")
         self.members = np.array([[self._node(end, "member") for end in member] for member in members])
         self.held = self._held(supports)
         if (~self.held).sum() > MAX_FREEDOMS:
-            raise ValueError(
-                f"a truss may have {MAX_FREEDOMS:,} degrees of freedom, got {(~self.held).sum():,}"
-            )
+            raise ValueError(f"a truss may have {MAX_FREEDOMS:,} degrees of freedom, got {(~self.held).sum():,}")
         spans = self.coordinates[self.members[:, 1]] - self.coordinates[self.members[:, 0]]
         lengths = np.linalg.norm(spans, axis=1)
         for member in np.flatnonzero(lengths == 0)[:1]:
@@ -84,9 +84,7 @@ class Truss:
 
     def _held(self, supports: Any) -> Array:
         held, axes = np.zeros(self.coordinates.shape, bool), AXES[: self.coordinates.shape[1]]
-        for node, letters in (
-            supports if isinstance(supports, Mapping) else dict.fromkeys(supports, axes)
-        ).items():
+        for node, letters in (supports if isinstance(supports, Mapping) else dict.fromkeys(supports, axes)).items():
             if not isinstance(letters, str) or not set(letters) <= set(axes):
                 raise ValueError(f"the support at node {node} must name axes among {axes!r}, got {letters!r}")
             held[self._node(node, "support")] = [axis in letters for axis in axes]
@@ -150,21 +148,19 @@ class Truss:
             return torch.nn.functional.pad(moves, (0, 1))
 
         def strains(moves: Tensor) -> Tensor:
-            return (
-                padded(moves).index_select(2, freedoms.flatten()).unflatten(2, freedoms.shape) * strain
-            ).sum(-1)
+            return (torch.unflatten(padded(moves).index_select(2, freedoms.flatten()), 2, freedoms.shape) * strain).sum(
+                -1
+            )
 
-        moves = _Solve.apply(factor, forces.detach())
+        moves = _solve(factor, forces.detach())
         if rigidity.requires_grad or forces.requires_grad:
             # Each step of iterative refinement makes one more derivative exact, and none forms dK.
             for _ in range(2):
                 pulls = (strains(moves) * rigidity[:, None])[..., None] * strain
                 unbalanced = padded(forces).index_add(2, freedoms.flatten(), -pulls.flatten(2))
-                moves = moves + _Solve.apply(factor, unbalanced[..., :-1])
+                moves = moves + _solve(factor, unbalanced[..., :-1])
         displacement = (
-            padded(moves)
-            .index_select(2, self._numbers.to(device).flatten())
-            .unflatten(2, self._numbers.shape)
+            padded(moves).index_select(2, self._numbers.to(device).flatten()).unflatten(2, self._numbers.shape)
         )
         return Response(self.density * volumes.sum(1), self.modulus * strains(moves), displacement)
 
@@ -186,17 +182,11 @@ class Truss:
         def spread(value: Any, what: str, shape: tuple[int, ...], picked: Tensor) -> Array:
             array = as_numbers(value, what)
             if array.shape not in ((), shape, shape[-1:]) or not (array > 0).all():
-                raise ValueError(
-                    f"{what} must be positive, and one number or of shape {shape}; got {value!r:.80}"
-                )
+                raise ValueError(f"{what} must be positive, and one number or of shape {shape}; got {value!r:.80}")
             return np.tile(np.broadcast_to(array, shape).flatten()[picked.numpy()], len(self.loads))
 
         pull = spread(tension, "the stress limit", (self.group_count,), self.group_of)
-        push = (
-            pull
-            if compression is None
-            else spread(compression, "compression", (self.group_count,), self.group_of)
-        )
+        push = pull if compression is None else spread(compression, "compression", (self.group_count,), self.group_of)
         limits = {"stress": (-push, pull)}
         if displacement is not None:
             reach = spread(displacement, "the displacement limit", self.coordinates.shape, self._free)
@@ -227,9 +217,7 @@ def _group_of(groups: Sequence[Sequence[int]] | None, members: int) -> list[int]
         return list(range(members))
     listed = [member for group in groups for member in group]
     if wrong := [m for m in {*range(members), *listed} if listed.count(m) != 1 or m not in range(members)]:
-        raise ValueError(
-            f"groups must hold each of the members 0 to {members - 1} once; member {wrong[0]} breaks that"
-        )
+        raise ValueError(f"groups must hold each of the members 0 to {members - 1} once; member {wrong[0]} breaks that")
     if not all(len(group) for group in groups):
         raise ValueError("a group of members is empty")
     owners = {member: position for position, group in enumerate(groups) for member in group}
@@ -253,9 +241,12 @@ class _Solve(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> Any:
-        return None, _Solve.apply(ctx.factor, gradients[0])
+        return None, _solve(ctx.factor, gradients[0])
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *inputs: Tensor) -> Any:
         rows = inputs[1].movedim(in_dims[1], 1)
-        return _Solve.apply(inputs[0], rows.flatten(1, 2)).reshape(rows.shape), 1
+        return _solve(inputs[0], rows.flatten(1, 2)).reshape(rows.shape), 1
+
+
+_solve: Callable[[Tensor, Tensor], Tensor] = _Solve.apply

@@ -36,9 +36,7 @@ class _TenBar(Truss):
     def __call__(self, areas: Tensor, load2: Tensor, load4: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
         at2, at4 = torch.zeros(2, 1, 6, 2, dtype=areas.dtype, device=areas.device)
         at2[0, 1, 1] = at4[0, 3, 1] = -1
-        return self.outputs(
-            self.analyze(areas, load2.view(-1, 1, 1, 1) * at2 + load4.view(-1, 1, 1, 1) * at4)
-        )
+        return self.outputs(self.analyze(areas, load2.view(-1, 1, 1, 1) * at2 + load4.view(-1, 1, 1, 1) * at4))
 
 
 def truss10(available_areas: Sequence[float] | None = None) -> Problem:
@@ -53,9 +51,7 @@ def truss10(available_areas: Sequence[float] | None = None) -> Problem:
     )
     return Problem(
         truss,
-        variables={
-            "areas": Real(0.1, 40, size=10) if available_areas is None else Choice(available_areas, 10)
-        },
+        variables={"areas": Real(0.1, 40, size=10) if available_areas is None else Choice(available_areas, 10)},
         parameters=dict.fromkeys(["load2", "load4"], Real(50, 120, nominal=100)),
         minimize="weight",
         limits=truss.limits(25, displacement=2),
@@ -67,7 +63,9 @@ def truss25() -> Problem:
     corners = [(-1, 1), (1, 1), (1, -1), (-1, -1)]
     nodes = [(-37.5, 0.0, 200), (37.5, 0.0, 200)]
     nodes += [(reach * x, reach * y, z) for reach, z in ((37.5, 100), (100, 0)) for x, y in corners]
-    groups = "1-2, 1-4 2-3 1-5 2-6, 2-4 2-5 1-3 1-6, 3-6 4-5, 3-4 5-6, 3-10 6-7 4-9 5-8, 4-7 3-8 5-10 6-9, 6-10 3-7 4-8 5-9"
+    groups = (
+        "1-2, 1-4 2-3 1-5 2-6, 2-4 2-5 1-3 1-6, 3-6 4-5, 3-4 5-6, 3-10 6-7 4-9 5-8, 4-7 3-8 5-10 6-9, 6-10 3-7 4-8 5-9"
+    )
     truss = Truss(
         nodes=dict(enumerate(nodes, 1)),
         supports=[7, 8, 9, 10],
@@ -88,9 +86,7 @@ def truss72() -> Problem:
     corners = [(0, 0), (120, 0), (120, 120), (0, 120)]
     groups = []
     for story in range(4):
-        below, above = (
-            [first + corner % 4 for corner in range(5)] for first in (4 * story + 1, 4 * story + 5)
-        )
+        below, above = ([first + corner % 4 for corner in range(5)] for first in (4 * story + 1, 4 * story + 5))
         groups += [
             [(below[i], above[i]) for i in range(4)],
             [pair for i in range(4) for pair in ((below[i], above[i + 1]), (below[i + 1], above[i]))],
@@ -123,9 +119,7 @@ def truss200() -> Problem:
     outer: list[Member] = []
     for top, middle, bottom in zip(rows[0::2], rows[1::2], rows[2::2]):
         bars = list(itertools.pairwise(middle))
-        diagonals = [
-            (middle[2 * i + 1], row[i + side]) for i in range(4) for row in (top, bottom) for side in (0, 1)
-        ]
+        diagonals = [(middle[2 * i + 1], row[i + side]) for i in range(4) for row in (top, bottom) for side in (0, 1)]
         groups += [
             list(itertools.pairwise(top)),
             list(zip(top, middle[::2])),

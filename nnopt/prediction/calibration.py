@@ -63,11 +63,8 @@ def find_plane(labeler: Labeler, labels: Labels) -> Tensor | None:
     sizes = basis.abs().amax(1, keepdim=True).clamp(min=1e-300)
     fitted = offsets @ torch.linalg.pinv(basis / sizes) / sizes.T
     if not (
-        (fitted @ basis - offsets).abs()
-        <= 1e-11 * (slopes.abs() @ x.abs() + offsets.abs()).amax(1, keepdim=True)
+        (fitted @ basis - offsets).abs() <= 1e-11 * (slopes.abs() @ x.abs() + offsets.abs()).amax(1, keepdim=True)
     ).all():
         return None
     inverse: Tensor = space.width * torch.linalg.pinv(slopes * space.width.T)
-    return torch.cat(
-        [torch.eye(space.size, dtype=x.dtype, device=x.device) - inverse @ slopes, -inverse @ fitted], 1
-    )
+    return torch.cat([torch.eye(space.size, dtype=x.dtype, device=x.device) - inverse @ slopes, -inverse @ fitted], 1)

@@ -5,6 +5,7 @@ Solve many instances offline. Fit one network to those whose optimum is inside t
 those with a variable on a bound (boundary). Online, evaluate both designs and keep the better.
 """
 
+import itertools
 from dataclasses import dataclass
 
 import torch
@@ -55,18 +56,14 @@ class CenterBoundary:
 
     @property
     def _activations(self) -> tuple[str, ...]:
-        return (
-            (self.activations,) * len(self.layers) if isinstance(self.activations, str) else self.activations
-        )
+        return (self.activations,) * len(self.layers) if isinstance(self.activations, str) else self.activations
 
     def fit(self, labeler: Labeler, given: Labels | None, init: Networks | None) -> tuple[Networks, bool]:
         """The networks, and whether Ctrl-C cut the training short. `given` are the user's own labels."""
         space, domain = labeler.evaluator.space, labeler.domain
         sizes = [len(domain.low), *self.layers, space.size]
-        if (weights := sum((a + 1) * b for a, b in zip(sizes, sizes[1:]))) > MAX_WEIGHTS:
-            raise ValueError(
-                f"CenterBoundary fits at most {MAX_WEIGHTS:,} weights, got {weights:,}; use MultiHead()"
-            )
+        if (weights := sum((a + 1) * b for a, b in itertools.pairwise(sizes))) > MAX_WEIGHTS:
+            raise ValueError(f"CenterBoundary fits at most {MAX_WEIGHTS:,} weights, got {weights:,}; use MultiHead()")
         if given is None:
             parameters = labeler.draw(self.samples) if labeler.samples is None else labeler.samples
             until = 0.85 if labeler.allowance.deadline == float("inf") else 0.5
@@ -74,11 +71,7 @@ class CenterBoundary:
         labels = solvable(given)
         center = space.inside(labels.x)
         divided = self.split and TINY <= center.double().mean() <= 1 - TINY
-        sets = (
-            {"center": labels.where(center), "boundary": labels.where(~center)}
-            if divided
-            else {"all": labels}
-        )
+        sets = {"center": labels.where(center), "boundary": labels.where(~center)} if divided else {"all": labels}
         stacks = [fresh_layers(sizes, labeler.generator) for _ in sets]
         if init is not None and [[w.shape for w, _ in s] for s in init.stacks] == [
             [w.shape for w, _ in s] for s in stacks
@@ -107,9 +100,7 @@ class CenterBoundary:
             return networks, True
         return networks, False
 
-    def _fit(
-        self, labeler: Labeler, name: str, layers: Layers, inputs: Tensor, targets: Tensor, until: float
-    ) -> None:
+    def _fit(self, labeler: Labeler, name: str, layers: Layers, inputs: Tensor, targets: Tensor, until: float) -> None:
         """Levenberg–Marquardt on the squared error. `layers` ends as the weights that were best on held-out samples."""
         held = torch.arange(inputs.shape[1], device=inputs.device) % 10 == 9
         rows = max(100, int(ITERATION_WORK / (sum(w.numel() for w, _ in layers) ** 2 * len(targets))))
@@ -150,20 +141,15 @@ def normal_equations(
                 signals.append(ACTIVATIONS[activations[index]](sums[-1]))
         totals = [output.sum() for output in sums[-1]]
     extended = [torch.cat([signal, torch.ones_like(signal[:1])]) for signal in signals]
-    products = []
+    products = inputs.new_zeros((), dtype=torch.float64)
     for total, error in zip(totals, sums[-1] - targets):
         deltas = torch.autograd.grad(total, sums, retain_graph=True)
-        jacobian = torch.cat(
-            [(delta[:, None] * signal).flatten(0, 1) for delta, signal in zip(deltas, extended)]
-        )
-        product = (jacobian @ torch.cat([jacobian, error[None]]).T).double() / inputs.shape[1]
-        products = [product + products[0] if products else product]
-    return products[0][:, :-1], products[0][:, -1]
+        jacobian = torch.cat([(delta[:, None] * signal).flatten(0, 1) for delta, signal in zip(deltas, extended)])
+        products = products + (jacobian @ torch.cat([jacobian, error[None]]).T).double() / inputs.shape[1]
+    return products[:, :-1], products[:, -1]
 
 
 def _moved(layers: Layers, step: Tensor) -> Layers:
     parts = step.split([weight.numel() + len(bias) for weight, bias in layers])
     changes = [part.view(len(bias), -1) for part, (_, bias) in zip(parts, layers)]
-    return [
-        (weight + change[:, :-1], bias + change[:, -1:]) for change, (weight, bias) in zip(changes, layers)
-    ]
+    return [(weight + change[:, :-1], bias + change[:, -1:]) for change, (weight, bias) in zip(changes, layers)]

@@ -32,7 +32,10 @@ class DirectLoss:
         self.depth = torch.full_like(self.unit, 1e-3)  # the mean of a limit's violations
 
     def gradient(self, unit: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """For bold designs, then cautious ones for the first few parameters, (D, B + C): the loss's gradient, and its mean."""
+        """The loss's gradient by `unit`, and the mean violation.
+
+        `unit` (D, B + C) holds a bold design for each of B parameter sets, then cautious ones for the first C.
+        """
         evaluator, limits, count = self.labeler.evaluator, self.limits, parameters.shape[1]
         parameters = torch.cat([parameters, parameters[:, : unit.shape[1] - count]], 1)
         self.labeler.used += unit.shape[1]
@@ -47,9 +50,7 @@ class DirectLoss:
             caution = CAUTION_PENALTY * self.adjustable * (cautious + CAUTION_MARGIN * self.depth).relu()
             loss = objective.sum() + (self.penalty[:, 0] * (bold.relu().sum(1) + caution.sum(1))).sum()
             (gradient,) = (
-                torch.autograd.grad(loss, inside, materialize_grads=True)
-                if loss.requires_grad
-                else (0 * inside,)
+                torch.autograd.grad(loss, inside, materialize_grads=True) if loss.requires_grad else (0 * inside,)
             )
         violation = bold.detach().nan_to_num(0, 0, 0).relu()
         broken = (violation > 0).double().mean(1, keepdim=True)

@@ -43,18 +43,14 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         import onnxruntime  # noqa: F401
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise ImportError(
-            "exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder"
-        ) from error
+        raise ImportError("exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder") from error
     device, old = torch.device("cpu"), saved.traits.limits
     networks = saved.networks.to(device)
     with evaluating(problem, device) as evaluator:
         space, domain, limits = evaluator.space, networks.domain, Limits(problem, old.outputs, device)
         limits.calibrate(old.typical.cpu(), old.spread)
         evaluator.traits = Traits(limits, guarded=saved.traits.guarded)
-        shares = torch.rand(
-            len(domain.low), 7, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
-        )
+        shares = torch.rand(len(domain.low), 7, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
 
         def verified(parameters: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,9 +58,7 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
             outputs = networks.by_head(parameters.clamp(domain.low, domain.high))
             unit = outputs[: space.size]
             if networks.retreats:
-                unit = torch.addcmul(
-                    unit[:, None], outputs[space.size : 2 * space.size, None], RETREATS
-                ).flatten(1, 2)
+                unit = torch.addcmul(unit[:, None], outputs[space.size : 2 * space.size, None], RETREATS).flatten(1, 2)
             count = unit.shape[1]
             tiled = parameters.repeat(1, count)
             x = networks.designs(space, unit.flatten(1), tiled)
@@ -84,7 +78,9 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
             try:
                 model = _convert(verified, example, ["x", "feasible"])
             except Exception as error:  # the exporter and the runtime raise many kinds
-                obstacle = f"one that ONNX cannot express ({str(error.__cause__ or error).strip().splitlines()[0][:200]})"
+                obstacle = (
+                    f"one that ONNX cannot express ({str(error.__cause__ or error).strip().splitlines()[0][:200]})"
+                )
         note = "It gives `x`, and `feasible` as verified by the model inside the graph."
         if model is None:
             model = _convert(candidates, example, ["candidates"])
@@ -115,9 +111,7 @@ class _DoubleScalars(TorchFunctionMode):
         name = function_name(func).strip("_")
         if name in ARITHMETIC and any(isinstance(a, Tensor) and a.dtype == torch.float64 for a in args):
             args = [
-                torch.tensor(a, dtype=torch.float64)
-                if type(a) in (int, float) and float(np.float32(a)) != a
-                else a
+                torch.tensor(a, dtype=torch.float64) if type(a) in (int, float) and float(np.float32(a)) != a else a
                 for a in args
             ]
         return func(*args, **(kwargs or {}))
@@ -128,9 +122,7 @@ def _as_values(evaluator: Evaluator, codes: Tensor) -> Tensor:
     if not evaluator.space.tables:
         return codes.T
     values = evaluator.space.decode(codes).values()
-    return torch.cat(
-        [value.double().reshape(codes.shape[1], math.prod(value.shape[1:])) for value in values], 1
-    )
+    return torch.cat([value.double().reshape(codes.shape[1], math.prod(value.shape[1:])) for value in values], 1)
 
 
 def _convert(function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor, outputs: list[str]) -> Any:

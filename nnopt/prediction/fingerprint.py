@@ -29,14 +29,10 @@ class Fingerprint(NamedTuple):
             labeler.draw(count),
         )
         labeler.used += count
-        return Fingerprint(
-            evaluator.problem.describe(), x, parameters, evaluator.values(x, parameters) if count else x
-        )
+        return Fingerprint(evaluator.problem.describe(), x, parameters, evaluator.values(x, parameters) if count else x)
 
     def check_declaration(self, evaluator: Evaluator, what: str) -> None:
-        if changed := [
-            key for key, value in evaluator.problem.describe().items() if self.declaration[key] != value
-        ]:
+        if changed := [key for key, value in evaluator.problem.describe().items() if self.declaration[key] != value]:
             raise _refusal(what, f"this one differs in its {' and '.join(changed)}")
 
     def check_values(self, evaluator: Evaluator, limits: Limits, what: str) -> bool:

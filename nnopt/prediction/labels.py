@@ -64,9 +64,7 @@ class Labeler:
     def tell(self, metrics: Metrics) -> None:
         self.step += 1
         if self.callback and not self.stopped:
-            self.stopped = bool(
-                self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics))
-            )
+            self.stopped = bool(self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics)))
 
     def spent(self) -> float:
         """The larger of the shares of the budget and of the time that are gone."""
@@ -199,9 +197,7 @@ class Labeler:
 
         return self._run(parameters, until, work)
 
-    def in_portions(
-        self, parameters: Tensor, until: float, label: Callable[[Tensor], Labels], each: float
-    ) -> Labels:
+    def in_portions(self, parameters: Tensor, until: float, label: Callable[[Tensor], Labels], each: float) -> Labels:
         """Labels a growing portion at a time, so that a budget or deadline leaves no half-solved labels.
 
         `each` is a first guess at the calls that one label takes.
@@ -211,9 +207,7 @@ class Labeler:
         limited = self.allowance.budget < math.inf or self.allowance.deadline < math.inf
         while first < parameters.shape[1] and (done is None or self.spent() < until):
             left = max(1e-9, until - self.spent())
-            affordable = min(
-                left * self.allowance.budget / (2 * each), left / (1.5 * rate) if rate else math.inf
-            )
+            affordable = min(left * self.allowance.budget / (2 * each), left / (1.5 * rate) if rate else math.inf)
             count = int(min(portion if limited else 16384, affordable))
             if done is not None and count < max(4, done.size // 16):
                 break
@@ -239,9 +233,7 @@ class Labeler:
             return solve_batch(self.evaluator, Local(), batch, True, allowance, None)[0]
 
         single = self._run(labels.parameters, until, work, start)
-        worse = single.feasible & (
-            single.rank > labels.rank[: single.size] + 1e-4 * magnitudes(labels)[: single.size]
-        )
+        worse = single.feasible & (single.rank > labels.rank[: single.size] + 1e-4 * magnitudes(labels)[: single.size])
         return bool(worse.sum() > 0.01 * single.size)
 
 

@@ -1,5 +1,6 @@
 """The networks that map parameters to candidate designs, whichever method trained them."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -27,16 +28,13 @@ def fresh_layers(sizes: Sequence[int], generator: torch.Generator) -> Layers:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
 
     return [
-        (normal(wide, narrow) / math.sqrt(narrow), 0.2 * normal(wide, 1))
-        for narrow, wide in zip(sizes, sizes[1:])
+        (normal(wide, narrow) / math.sqrt(narrow), 0.2 * normal(wide, 1)) for narrow, wide in itertools.pairwise(sizes)
     ]
 
 
 def axis_waves(count: int, frequencies: Sequence[float], device: torch.device) -> Tensor:
     """Rows of frequencies and a phase, (K, P + 1): a sine and a cosine of each scaled parameter."""
-    rows = torch.cat(
-        [frequency * torch.eye(count, dtype=torch.float32, device=device) for frequency in frequencies]
-    )
+    rows = torch.cat([frequency * torch.eye(count, dtype=torch.float32, device=device) for frequency in frequencies])
     return torch.cat([torch.nn.functional.pad(rows, (0, 1), value=phase) for phase in (0, math.pi / 2)])
 
 
@@ -121,7 +119,7 @@ class Networks:
 
     def by_head(self, parameters: Tensor) -> Tensor:
         """(outputs of a head, H, N)."""
-        return self(parameters).unflatten(1, (self.heads, -1))
+        return torch.unflatten(self(parameters), 1, (self.heads, -1))
 
     def shortlisted(self, outputs: Tensor, count: int) -> Tensor:
         """Of all heads' `outputs`, those of the `count` with the highest scores, best first."""
@@ -142,15 +140,11 @@ class Networks:
     def proposals(self, space: Space, parameters: Tensor) -> Tensor:
         """Every head's design, (D, H·N)."""
         unit = self(parameters)[: space.size]
-        return self.designs(
-            space, unit, parameters if self.plane is None else parameters.repeat(1, self.heads)
-        )
+        return self.designs(space, unit, parameters if self.plane is None else parameters.repeat(1, self.heads))
 
     def to(self, device: torch.device) -> "Networks":
         stacks = [[(weight.to(device), bias.to(device)) for weight, bias in layers] for layers in self.stacks]
-        waves, plane, stored = (
-            None if t is None else t.to(device) for t in (self.waves, self.plane, self.stored)
-        )
+        waves, plane, stored = (None if t is None else t.to(device) for t in (self.waves, self.plane, self.stored))
         domain = Domain.between(self.domain.low.to(device), self.domain.high.to(device))
         return replace(self, domain=domain, stacks=stacks, waves=waves, plane=plane, stored=stored)
 
@@ -163,9 +157,7 @@ class Networks:
             direct, rest = weight[:, : len(ratio)], weight[:, len(ratio) :]
             return torch.cat([direct * ratio.T.float(), rest], 1), bias + direct @ shift
 
-        stacks = [
-            [rescaled(*first), *((w.clone(), b.clone()) for w, b in rest)] for first, *rest in self.stacks
-        ]
+        stacks = [[rescaled(*first), *((w.clone(), b.clone()) for w, b in rest)] for first, *rest in self.stacks]
         waves = None if self.waves is None else torch.cat(rescaled(self.waves[:, :-1], self.waves[:, -1:]), 1)
         return replace(self, domain=domain, stacks=stacks, waves=waves)
 
@@ -176,9 +168,7 @@ class Networks:
 
         def key(columns: Tensor) -> Tensor:
             # Summed row by row, so that a column's key cannot depend on the batch around it.
-            return sum(
-                (row * math.sqrt(2 + i) for i, row in enumerate(columns * self.domain.gain)), columns[0] * 0
-            )
+            return sum((row * math.sqrt(2 + i) for i, row in enumerate(columns * self.domain.gain)), columns[0] * 0)
 
         keys, order = key(known).sort()
         nearest = order[torch.searchsorted(keys, key(parameters)).clamp(max=len(keys) - 1)]

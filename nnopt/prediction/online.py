@@ -45,9 +45,7 @@ def answer_batch(
         if batch.start is not None:
             open_gate(gate, batch.start[:, part])
         query = Query(gate, networks, inside if gate.size == whole else inside[:, part], refine)
-        steps = query.finish(
-            extrapolated if gate.size == whole else extrapolated[part], batch.start is not None
-        )
+        steps = query.finish(extrapolated if gate.size == whole else extrapolated[part], batch.start is not None)
         return lambda loop: loop.run(steps)
 
     def chunk() -> int:
@@ -111,15 +109,11 @@ class Query:
 
     def _most_promising(self) -> Tensor:
         gate = self.gate
-        return (
-            gate.everyone() if self.count == 1 else self._merit().min(0).indices * gate.size + gate.everyone()
-        )
+        return gate.everyone() if self.count == 1 else self._merit().min(0).indices * gate.size + gate.everyone()
 
     def _repair(self) -> Steps[None]:
         gate, chosen = self.gate, self._most_promising()
-        at = chosen[
-            (self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)
-        ]
+        at = chosen[(self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)]
         owner, x = at % gate.size, take(self.x, at)
         if len(at) and self.networks.retreats:
             met = self._retreat(at, owner, x)
@@ -162,9 +156,7 @@ class Query:
             known = either(beaten, gate.limits.judge(take(gate.best_values, owner)), known)
         if len(space.free):
             distance = self.networks.precision / 8 if gate.evaluator.simulation else WARM
-            yield from descend(
-                gate, x, owner, distance, False, known if gate.evaluator.replications == 1 else None
-            )
+            yield from descend(gate, x, owner, distance, False, known if gate.evaluator.replications == 1 else None)
         if gate.evaluator.simulation and len(space.free) and self.count > 1:
             yield from self._second_opinion(chosen)
         if len(space.stepped):
@@ -174,9 +166,7 @@ class Query:
         """Once the likeliest basin is done: try the heads that were passed over, and descend in the next one."""
         gate, space = self.gate, self.gate.space
         owner = gate.everyone(self.count)
-        elsewhere = (space.to_unit(self.x) - space.to_unit(gate.best_x)[:, owner]).abs().amax(
-            0
-        ) > 2 * SAME_BASIN
+        elsewhere = (space.to_unit(self.x) - space.to_unit(gate.best_x)[:, owner]).abs().amax(0) > 2 * SAME_BASIN
         at = (elsewhere & self.found.objective.isnan()).nonzero()[:, 0]
         found = patched(self.found, at, gate.evaluate(self.x[:, at], owner[at]))
         merit = gate.limits.merit(found).where(elsewhere, math.inf).index_fill_(0, chosen, math.inf)
@@ -205,7 +195,5 @@ def _newton_repair(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Evaluation, Te
         0.02 * found.residuals.abs().minimum(found.scale * found.violation) + 1e-11 * found.scale
     ) * ~limits.equality
     unit, width = ((x - space.low) / space.width)[free], space.width[free]
-    step = project(
-        0 * unit, found.residuals + inward, jacobian[1:].nan_to_num(0, 0, 0) * width, limits.equality, unit
-    )
+    step = project(0 * unit, found.residuals + inward, jacobian[1:].nan_to_num(0, 0, 0) * width, limits.equality, unit)
     return found, x.index_add(0, free, step * width).clamp(space.low, space.high)

@@ -77,9 +77,7 @@ class Predictor:
         storage.write(path, self.saved)
 
     @staticmethod
-    def load(
-        path: str | os.PathLike[str], problem: Problem, device: str | torch.device = "cpu"
-    ) -> "Predictor":
+    def load(path: str | os.PathLike[str], problem: Problem, device: str | torch.device = "cpu") -> "Predictor":
         """Refuses a file that is damaged, is of a newer format, or was trained for another problem."""
         check_call(problem, None)
         with evaluating(problem, as_device(device)) as evaluator:

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -56,14 +56,12 @@ class Report:
     details: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {
-            name: vars(value) if isinstance(value, Quality) else value for name, value in vars(self).items()
-        }
+        fields = {name: vars(value) if isinstance(value, Quality) else value for name, value in vars(self).items()}
         return {name: value for name, value in fields.items() if name != "details"}
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> "Report":
-        return Report(**fields | {name: Quality(**fields[name]) for name in ("raw", "refined")})
+        return replace(Report(**fields), raw=Quality(**fields["raw"]), refined=Quality(**fields["refined"]))
 
     def __str__(self) -> str:
         if not self.solvable:
@@ -83,10 +81,7 @@ class Report:
             _row(*header),
         ]
         for name, quality in (("raw", self.raw), ("refined", self.refined)):
-            gaps = (
-                f"{gap:.1e}"
-                for gap in (quality.mean_gap, quality.median_gap, quality.p99_gap, quality.worst_gap)
-            )
+            gaps = (f"{gap:.1e}" for gap in (quality.mean_gap, quality.median_gap, quality.p99_gap, quality.worst_gap))
             lines.append(
                 _row(
                     name,
@@ -118,9 +113,7 @@ def _time(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
 
 
-def measure(
-    labeler: Labeler, networks: Networks, parameters: Tensor, known: Labels | None
-) -> tuple[Report, Labels]:
+def measure(labeler: Labeler, networks: Networks, parameters: Tensor, known: Labels | None) -> tuple[Report, Labels]:
     """The report, and the best designs that were found for `parameters`. `known` are the user's for them."""
 
     def timed(run: Callable[[], Labels]) -> tuple[Labels, float]:
@@ -133,9 +126,7 @@ def measure(
     solved, solver_seconds = timed(
         lambda: labeler.in_portions(parameters, until, lambda part: labeler.solve(part, until), 60)
     )
-    raw, raw_seconds = timed(
-        lambda: labeler.predict(solved.parameters, 1 - 0.25 * left, networks, refine=False)
-    )
+    raw, raw_seconds = timed(lambda: labeler.predict(solved.parameters, 1 - 0.25 * left, networks, refine=False))
     refined, refined_seconds = timed(lambda: labeler.predict(raw.parameters, 1, networks, refine=True))
     first = torch.arange(refined.size, device=space.device)
     best = solved = columns(solved, first)
@@ -147,8 +138,7 @@ def measure(
         return Report(instances=best.size), best
     scale = optima.abs().clamp(
         min=1
-        if optima.min() * optima.max() <= 0
-        or optima.abs().median() < 1e-9 * labeler.evaluator.traits.limits.spread
+        if optima.min() * optima.max() <= 0 or optima.abs().median() < 1e-9 * labeler.evaluator.traits.limits.spread
         else 0
     )
 
@@ -177,9 +167,7 @@ def measure(
         training_seconds=training_seconds,
         training_evaluations=labeler.used,
         break_even=training_seconds / saving if saving > 0 else math.inf,
-        center_share=math.nan
-        if stored is None
-        else float(space.inside(stored[len(parameters) :]).double().mean()),
+        center_share=math.nan if stored is None else float(space.inside(stored[len(parameters) :]).double().mean()),
         details={
             "parameters": best.parameters[:, best.feasible],
             "optimal": best.x[:, best.feasible],

@@ -42,12 +42,8 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
     tensors |= {"low": networks.domain.low, "high": networks.domain.high, "typical": traits.limits.typical}
     tensors |= {f"fingerprint.{name}": getattr(fingerprint, name) for name in Fingerprint._fields[1:]}
     for number, layers in enumerate(networks.stacks):
-        tensors |= {
-            f"network{number}.layer{index}": torch.cat(layer, 1) for index, layer in enumerate(layers)
-        }
-    tensors = {
-        name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
-    }
+        tensors |= {f"network{number}.layer{index}": torch.cat(layer, 1) for index, layer in enumerate(layers)}
+    tensors = {name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()}
     description = {
         "problem": fingerprint.declaration,
         "outputs": traits.limits.outputs,
@@ -69,10 +65,8 @@ def read(path: str | os.PathLike[str], evaluator: Evaluator) -> Saved:
         raise FileNotFoundError(f"there is no predictor file at {path}")
     try:
         with safetensors.safe_open(path, "pt") as file:
-            metadata, tensors = (
-                file.metadata() or {},
-                {name: file.get_tensor(name).clone() for name in file.keys()},
-            )  # noqa: SIM118
+            metadata, names = file.metadata() or {}, file.keys()
+            tensors = {name: file.get_tensor(name).clone() for name in names}
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is not a predictor file, or is cut short or damaged") from error
     if "nnopt" not in metadata:
@@ -95,17 +89,13 @@ def read(path: str | os.PathLike[str], evaluator: Evaluator) -> Saved:
     ]
     networks = Networks(
         domain=Domain.between(tensors["low"], tensors["high"]),
-        stacks=[
-            [(layer[:, :-1].contiguous(), layer[:, -1:].contiguous()) for layer in stack] for stack in stacks
-        ],
+        stacks=[[(layer[:, :-1].contiguous(), layer[:, -1:].contiguous()) for layer in stack] for stack in stacks],
         waves=tensors.get("waves"),
         plane=tensors.get("plane"),
         stored=tensors.get("stored"),
         **settings,
     )
-    fingerprint = Fingerprint(
-        about["problem"], *(tensors[f"fingerprint.{name}"] for name in Fingerprint._fields[1:])
-    )
+    fingerprint = Fingerprint(about["problem"], *(tensors[f"fingerprint.{name}"] for name in Fingerprint._fields[1:]))
     fingerprint.check_declaration(evaluator, str(path))
     limits = Limits(
         evaluator.problem, {name: tuple(shape) for name, shape in about["outputs"].items()}, evaluator.device

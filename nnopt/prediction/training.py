@@ -71,12 +71,10 @@ def train(
         if isinstance(samples, int):
             check_count(samples, "samples")
             method = (
-                replace(method, labels=samples)
-                if isinstance(method, MultiHead)
-                else replace(method, samples=samples)
+                replace(method, labels=samples) if isinstance(method, MultiHead) else replace(method, samples=samples)
             )
         given, known, unseen = _hold_out(labeler, own, designs)
-        networks, interrupted = method.fit(labeler, given, init and init.saved.networks.to(device))
+        networks, interrupted = method.fit(labeler, given, init.saved.networks.to(device) if init else None)
         fingerprint, report = Fingerprint.take(labeler), Report()
         try:
             if not interrupted and not labeler.stopped and unseen.shape[1]:
@@ -85,33 +83,27 @@ def train(
                     _store_held_out(labeler, networks, unseen, best if known is None else known)
         except KeyboardInterrupt:
             interrupted = True
-        predictor = Predictor(
-            problem, Saved(networks, evaluator.traits, fingerprint, describe(method), report)
-        )
+        predictor = Predictor(problem, Saved(networks, evaluator.traits, fingerprint, describe(method), report))
     if interrupted:
         raise Interrupted(predictor)
     return predictor
 
 
-def _checked_method(
-    problem: Problem, method: Any, init: Any, budget: int | None
-) -> MultiHead | CenterBoundary:
+def _checked_method(problem: Problem, method: Any, init: Any, budget: int | None) -> MultiHead | CenterBoundary:
     if not problem.parameters:
-        raise ValueError(
-            "a predictor needs a problem with parameters, and this one has none; use nnopt.solve"
-        )
+        raise ValueError("a predictor needs a problem with parameters, and this one has none; use nnopt.solve")
     if not isinstance(method, MultiHead | CenterBoundary | None):
         raise TypeError(f"method must be MultiHead(), CenterBoundary() or None, got {method!r:.80}")
     if not isinstance(init, Predictor | None):
         raise TypeError(f"init must be a Predictor, got {init!r:.80}")
     if budget is not None:
         check_count(budget, "the budget for training", LEAST_BUDGET)
-    method = method or (CenterBoundary() if init and init.saved.networks.stored is not None else MultiHead())
-    if init and not init.saved.method.startswith(type(method).__name__):
-        raise ValueError(
-            f"init was trained by {init.saved.method}, so {type(method).__name__} cannot continue it"
-        )
-    return method
+    chosen: MultiHead | CenterBoundary = method or (
+        CenterBoundary() if init and init.saved.networks.stored is not None else MultiHead()
+    )
+    if init and not init.saved.method.startswith(type(chosen).__name__):
+        raise ValueError(f"init was trained by {init.saved.method}, so {type(chosen).__name__} cannot continue it")
+    return chosen
 
 
 def _read_table(evaluator: Evaluator, samples: Any, optima: Any) -> tuple[Tensor | None, Tensor | None]:
@@ -130,9 +122,7 @@ def _read_table(evaluator: Evaluator, samples: Any, optima: Any) -> tuple[Tensor
     if missing := problem.variables.keys() - named.keys():
         raise ValueError(f"optima must give every variable, but lack {sorted(missing)}")
     if designs.shape[1] != own.shape[1]:
-        raise ValueError(
-            f"optima must have one design for each of the {own.shape[1]} samples, got {designs.shape[1]}"
-        )
+        raise ValueError(f"optima must have one design for each of the {own.shape[1]} samples, got {designs.shape[1]}")
     # Other solvers' answers may lie a rounding error beyond a bound.
     space, inside = evaluator.space, designs.clamp(evaluator.space.low, evaluator.space.high)
     space.check_inside(designs.where((designs - inside).abs() > 1e-6 * space.width, inside), "optimum")

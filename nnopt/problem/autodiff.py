@@ -52,4 +52,4 @@ def _pull_back(outputs: Tensor, inputs: Sequence[Tensor], cotangents: Tensor) ->
 
     if len(cotangents) == 1:
         return [part[None] for part in one(cotangents[0])]
-    return torch.vmap(one)(cotangents)  # type: ignore[no-any-return]
+    return torch.vmap(one)(cotangents)

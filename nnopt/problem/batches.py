@@ -15,15 +15,15 @@ def take(batch: Tensor, at: Tensor) -> Tensor:
 
 def columns(fields: Fields, at: Tensor) -> Fields:
     """`take` on every field of a named tuple."""
-    return type(fields)(*(take(field, at) for field in fields))  # type: ignore[arg-type]
+    return type(fields)(*(take(field, at) for field in fields))
 
 
 def patched(fields: Fields, at: Tensor, part: Fields) -> Fields:
-    return type(fields)(*(field.index_copy(-1, at, new) for field, new in zip(fields, part)))  # type: ignore[arg-type]
+    return type(fields)(*(field.index_copy(-1, at, new) for field, new in zip(fields, part)))
 
 
 def either(condition: Tensor, yes: Fields, no: Fields) -> Fields:
-    return type(yes)(*(torch.where(condition, a, b) for a, b in zip(yes, no)))  # type: ignore[arg-type]
+    return type(yes)(*(torch.where(condition, a, b) for a, b in zip(yes, no)))
 
 
 def place_in_group(groups: Tensor) -> Tensor:

@@ -120,9 +120,7 @@ def _declare(declared: Mapping[str, Any], what: str) -> dict[str, Real]:
 def _limit(name: str, ends: Any) -> tuple[End, End]:
     if not isinstance(ends, tuple | list) or len(ends) != 2:
         raise TypeError(f"limit {name!r} must be (low, high), with None for an open end; got {ends!r:.80}")
-    low, high = (
-        end if isinstance(end, str | None) else as_numbers(end, f"limit {name!r}").copy() for end in ends
-    )
+    low, high = (end if isinstance(end, str | None) else as_numbers(end, f"limit {name!r}").copy() for end in ends)
     for end, impossible in ((low, np.inf), (high, -np.inf)):
         if isinstance(end, np.ndarray) and (np.isnan(end) | (end == impossible)).any():
             raise ValueError(f"limit {name!r} must not be NaN or {impossible}, got {ends!r:.80}")

@@ -90,9 +90,7 @@ class Evaluator:
 
     def values(self, x: Tensor, parameters: Tensor) -> Tensor:
         if x.shape[1] > (size := self.piece()):
-            return torch.cat(
-                [self.values(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))], 1
-            )
+            return torch.cat([self.values(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))], 1)
         inputs, outputs = self.named(x, parameters)
         return self.traits.limits.stack(inputs | outputs)
 
@@ -133,9 +131,7 @@ class Evaluator:
                 recorder, outputs = self.record(inputs, limits.outputs)
             self.compile(recorder, inputs | outputs)
             # The Jacobian of linear outputs is already known.
-            values = limits.stack(
-                inputs | outputs | {name: outputs[name].detach() for name in limits.only_linear}
-            )
+            values = limits.stack(inputs | outputs | {name: outputs[name].detach() for name in limits.only_linear})
             if not self.compiled:
                 functions = limits.nonlinear_functions(values)
                 jacobian, hessian = differentiate(functions, leaf, weights, traits.separable)

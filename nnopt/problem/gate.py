@@ -138,9 +138,7 @@ class Gate:
             self._tiles = self.parameters.tile(1, copies)
         return self._tiles
 
-    def _pass_some(
-        self, x: Tensor, owner: Tensor, weights: Tensor | None, order: int, admitted: Tensor
-    ) -> Expansion:
+    def _pass_some(self, x: Tensor, owner: Tensor, weights: Tensor | None, order: int, admitted: Tensor) -> Expansion:
         free, n, limits = len(self.space.free), x.shape[1], self.limits
         found = limits.judge(x.new_full((limits.size, n), math.nan))
         blank = [x.new_zeros(1 + limits.nonlinear, free, n), x.new_zeros(free, n)][:order]
@@ -161,9 +159,7 @@ class Gate:
         """The positions that the budget allows, or None if that is all of them."""
         if math.isinf(self.budget):
             return None if len(owner) else owner
-        fits = (
-            self.evaluations[owner] + (place_in_group(owner) + 1) * self.evaluator.replications <= self.budget
-        )
+        fits = self.evaluations[owner] + (place_in_group(owner) + 1) * self.evaluator.replications <= self.budget
         self._refuse(owner[~fits])
         return None if len(owner) and fits.all() else fits.nonzero()[:, 0]
 
@@ -179,9 +175,7 @@ class Gate:
         if self.budget < math.inf:
             self.most = int(self.evaluations.max())
 
-    def simulate(
-        self, x: Tensor, owner: Tensor, replications: int, purpose: Purpose
-    ) -> tuple[Tensor, Tensor | None]:
+    def simulate(self, x: Tensor, owner: Tensor, replications: int, purpose: Purpose) -> tuple[Tensor, Tensor | None]:
         """A simulator's `values`, and the margins that their noise calls for."""
         simulation, inputs = self.evaluator.simulation, self.evaluator.inputs(x, take(self.parameters, owner))
         assert simulation
@@ -202,9 +196,7 @@ class Gate:
         parts = [torch.stack([rank, found.violation]), x, found.values]
         if owner is None:
             if x.shape[1] > size:
-                winner = torch.arange(size, device=rank.device).add_(
-                    rank.view(-1, size).min(0).indices, alpha=size
-                )
+                winner = torch.arange(size, device=rank.device).add_(rank.view(-1, size).min(0).indices, alpha=size)
                 parts = [take(part, winner) for part in parts]
             entry = torch.cat(parts)
             self.best = entry if self.best is None else torch.where(entry[0] < self.best[0], entry, self.best)
@@ -216,9 +208,7 @@ class Gate:
         if len(winner):
             # Of designs that tie, the first is kept.
             owner = owner.gather(0, winner)
-            winner = torch.empty_like(self.seeds).scatter_reduce_(
-                0, owner, winner, "amin", include_self=False
-            )
+            winner = torch.empty_like(self.seeds).scatter_reduce_(0, owner, winner, "amin", include_self=False)
             entry = take(torch.cat(parts), winner.gather(0, owner))
             self.best.scatter_(1, owner.expand_as(entry), entry)
 
@@ -263,6 +253,4 @@ class Gate:
 
     def alike(self, rank: Tensor, other: Tensor) -> Tensor:
         """Whether two ranks differ by no more than those of one optimum can."""
-        return (rank - other).abs() <= 1e-6 * rank.abs().minimum(other.abs()) + 1e-10 * min(
-            self.limits.spread, 1.0
-        )
+        return (rank - other).abs() <= 1e-6 * rank.abs().minimum(other.abs()) + 1e-10 * min(self.limits.spread, 1.0)

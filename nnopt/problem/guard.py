@@ -83,9 +83,7 @@ class Guard(TorchFunctionMode):
         if result.requires_grad and args and failed.any():
             # Second derivatives would solve with the singular matrix again, and raise.
             eye = torch.eye(args[0].shape[-1], dtype=args[0].dtype, device=args[0].device)
-            result, _ = FORGIVING[name](
-                torch.where(failed[..., None, None], eye, args[0]), *args[1:], **kwargs
-            )
+            result, _ = FORGIVING[name](torch.where(failed[..., None, None], eye, args[0]), *args[1:], **kwargs)
         return result.masked_fill(failed.reshape(*info.shape, *[1] * (result.ndim - info.ndim)), torch.nan)  # type: ignore[no-any-return]
 
 

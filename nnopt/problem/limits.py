@@ -66,8 +66,8 @@ class Limits:
             self.rows[name] = range(self.size, self.size + math.prod(shape))
             self.size += math.prod(shape)
         if len(self.rows[self.objective_name]) != 1:
-            shape = ("N", *self.shapes[self.objective_name])
-            raise ValueError(f"the objective {self.objective_name!r} must have shape (N,), got {shape}")
+            got = ", ".join(map(str, self.shapes[self.objective_name]))
+            raise ValueError(f"the objective {self.objective_name!r} must have shape (N,), got (N, {got})")
         self.objective_row = self.rows[self.objective_name][0]
         sides = [side for name, ends in problem.limits.items() for side in self._sides(name, *ends)]
         self.sides = sides = sorted(sides, key=lambda side: (side.linear, side.equality == side.linear))
@@ -105,9 +105,7 @@ class Limits:
         def elements(end: End, open_end: float) -> list[tuple[int | None, float]]:
             given = np.asarray(self.rows[end] if isinstance(end, str) else open_end if end is None else end)
             if given.ndim > 1 or given.size not in (1, len(rows)):
-                raise ValueError(
-                    f"an end of limit {name!r} must have 1 or {len(rows)} elements, got {given.size}"
-                )
+                raise ValueError(f"an end of limit {name!r} must have 1 or {len(rows)} elements, got {given.size}")
             each = np.broadcast_to(given, len(rows)).tolist()
             return [(element, 0.0) if isinstance(end, str) else (None, element) for element in each]
 
@@ -130,9 +128,7 @@ class Limits:
         """Outputs and inputs by name as `values`."""
         if not any(self.shapes.values()):
             return torch.stack([named[name] for name in self.shapes]).double()
-        blocks = [
-            named[name].flatten(1).T if shape else named[name][None] for name, shape in self.shapes.items()
-        ]
+        blocks = [named[name].flatten(1).T if shape else named[name][None] for name, shape in self.shapes.items()]
         return torch.cat(blocks).double()
 
     def unstack(self, values: Tensor) -> dict[str, Tensor]:
@@ -167,9 +163,7 @@ class Limits:
     def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The residuals, and the scale of each: its limit's magnitude, unless that is nearly zero."""
         ends = self.ends(values)
-        return (values.index_select(0, self.value_rows) - ends) * self.signs, torch.maximum(
-            ends.abs(), self.floor
-        )
+        return (values.index_select(0, self.value_rows) - ends) * self.signs, torch.maximum(ends.abs(), self.floor)
 
     def with_absolute(self, scale: Tensor) -> Tensor:
         """Scales such that the one relative tolerance also stands for the absolute ones."""
@@ -210,9 +204,7 @@ class Limits:
 
     def shortfall(self, found: Evaluation) -> Tensor:
         """The sum of the excesses, each as a share of its output's size. Unlike `violation`, it is mild at 0."""
-        return (
-            (self.excess(found.residuals) / (found.scale + self.typical[self.value_rows, None])).relu().sum(0)
-        )
+        return (self.excess(found.residuals) / (found.scale + self.typical[self.value_rows, None])).relu().sum(0)
 
     def merit(self, found: Evaluation) -> Tensor:
         """Roughly the objective that each design will have once it is repaired."""

@@ -60,13 +60,13 @@ def _spread(gate: Gate, count: int) -> Tensor:
     return torch.arange(count, device=gate.seeds.device) * gate.size // max(count, 1)
 
 
-def _noise(like: Tensor, rows: int, count: int, seed: int) -> Tensor:
+def _noise(like: Tensor, shape: tuple[int, ...], seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed)
-    return torch.rand(rows, count, generator=generator, dtype=torch.float64, device="cpu").to(like.device)
+    return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu").to(like.device)
 
 
 def _samples(gate: Gate, count: int, seed: int) -> Tensor:
-    return gate.space.from_unit(0.001 + 0.998 * _noise(gate.parameters, gate.space.size, count, seed))
+    return gate.space.from_unit(0.001 + 0.998 * _noise(gate.parameters, (gate.space.size, count), seed))
 
 
 def _calibrate(limits: Limits, values: Tensor) -> None:
@@ -165,7 +165,7 @@ def _check_gradients(
     """Compares derivatives with differences along one direction, where both differences agree."""
     space, limits = evaluator.space, evaluator.traits.limits
     step = torch.zeros_like(x)
-    step[space.free] = 1e-4 * (0.5 + _noise(x, *leaf.shape, 1)) * space.stretch(x)[space.free]
+    step[space.free] = 1e-4 * (0.5 + _noise(x, leaf.shape, 1)) * space.stretch(x)[space.free]
     ahead, behind = (
         limits.judge(evaluator.values((x + side * step)[:, at], parameters[:, at]).detach()).functions
         for side in (1, -1)
@@ -185,16 +185,14 @@ def _linear_slopes(limits: Limits, residuals: Tensor, leaf: Tensor, parameters: 
     """The Jacobian of the rows that are claimed to be linear, once the claim is checked."""
     slopes = differentiate(residuals, leaf)[0].nan_to_num(math.nan, math.nan, math.nan)
     typical = slopes.nanmedian(2).values.nan_to_num()
-    varies = (
-        ((slopes - typical[..., None]).abs() > 1e-6 * typical.abs()[..., None] + 1e-300).flatten(1).any(1)
-    )
+    varies = ((slopes - typical[..., None]).abs() > 1e-6 * typical.abs()[..., None] + 1e-300).flatten(1).any(1)
     names = {limits.sides[limits.nonlinear + row].name for row in varies.nonzero()[:, 0].tolist()}
     if not names and residuals.requires_grad:
         # Coefficients that depend on a parameter look constant while only one instance is in sight.
-        weights = _noise(leaf, *residuals.shape, 2)
+        weights = _noise(leaf, residuals.shape, 2)
         (gradient,) = torch.autograd.grad(residuals, leaf, weights, create_graph=True, materialize_grads=True)
         if gradient.requires_grad:
-            mixed = (gradient * _noise(leaf, *leaf.shape, 3)).sum()
+            mixed = (gradient * _noise(leaf, leaf.shape, 3)).sum()
             found = torch.autograd.grad(mixed, [leaf, parameters], retain_graph=True, materialize_grads=True)
             names = set(limits.problem.linear) if any(part.nan_to_num().any() for part in found) else names
     if names:
@@ -208,7 +206,7 @@ def _inspect_curvature(traits: Traits, functions: Tensor, leaf: Tensor) -> None:
     """Whether there are second derivatives, and whether a Hessian acts on a vector as a diagonal would."""
     if not functions.requires_grad:
         return
-    weights, direction = _noise(leaf, *functions.shape, 2), _noise(leaf, *leaf.shape, 3)
+    weights, direction = _noise(leaf, functions.shape, 2), _noise(leaf, leaf.shape, 3)
     (gradient,) = torch.autograd.grad(functions, leaf, weights, create_graph=True, materialize_grads=True)
     try:
         if gradient.requires_grad:

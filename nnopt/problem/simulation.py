@@ -53,9 +53,7 @@ class Simulation:
         """The error for a simulator that has only failed. Once mended, it must not replay those failures."""
         if self.journal:
             self.journal.forget(self._failed_keys)
-        error = SimulatorError(
-            f"all {self.failures} calls to the simulator failed. The first: {self.first_failure}"
-        )
+        error = SimulatorError(f"all {self.failures} calls to the simulator failed. The first: {self.first_failure}")
         error.__cause__ = self._first_error
         return error
 
@@ -91,7 +89,7 @@ class Simulation:
         """Replays what the journal has, and runs the rest."""
         journal, vectorized = self.journal, self.simulator.vectorized
         keys = [json.dumps(call) + " again" * (purpose == "repeat") for call in calls] if journal else []
-        outcomes = [journal.get(key) for key in keys] if journal else [None for _ in calls]
+        outcomes: list[Outcome | None] = [journal.get(key) for key in keys] if journal else [None for _ in calls]
         missing = [position for position, outcome in enumerate(outcomes) if outcome is None]
         groups = self._batches(calls, missing) if vectorized else [[position] for position in missing]
 
@@ -123,25 +121,17 @@ class Simulation:
 
     def _arguments(self, calls: list[Arguments]) -> Arguments:
         if self.simulator.vectorized:
-            return calls[0] | {
-                name: np.array([call[name] for call in calls]) for name in self.problem.arguments
-            }
-        return {
-            name: np.array(value) if isinstance(value, list) else value for name, value in calls[0].items()
-        }
+            return calls[0] | {name: np.array([call[name] for call in calls]) for name in self.problem.arguments}
+        return {name: np.array(value) if isinstance(value, list) else value for name, value in calls[0].items()}
 
     def _split(self, value: Any, rows: int | None) -> list[dict[str, Any]]:
         """What the function returned, as one dict of plain numbers for each design."""
         named = value if isinstance(value, Mapping) else {self.problem.objective or "objective": value}
-        arrays = {
-            name: as_numbers(output, f"the simulator's output {name!r}") for name, output in named.items()
-        }
+        arrays = {name: as_numbers(output, f"the simulator's output {name!r}") for name, output in named.items()}
         for name, array in arrays.items():
             if array.ndim > 1 + (rows is not None) or (rows is not None and array.shape[:1] != (rows,)):
                 expected = "() or (k,)" if rows is None else f"({rows},) or ({rows}, k)"
-                raise ValueError(
-                    f"the simulator's output {name!r} must have shape {expected}, got {array.shape}"
-                )
+                raise ValueError(f"the simulator's output {name!r} must have shape {expected}, got {array.shape}")
         if rows is None:
             return [{name: array.tolist() for name, array in arrays.items()}]
         return [dict(zip(arrays, row)) for row in zip(*(array.tolist() for array in arrays.values()))]
@@ -156,9 +146,7 @@ class Simulation:
                 self.shapes = self.shapes or _shapes(outcome)
             if _shapes(outcome) != self.shapes:
                 if failure is None:
-                    raise ValueError(
-                        f"the simulator's outputs must stay {self.shapes}, got {_shapes(outcome)}"
-                    )
+                    raise ValueError(f"the simulator's outputs must stay {self.shapes}, got {_shapes(outcome)}")
                 self.undefined_shapes = _shapes(outcome)
                 outcome = failure  # such as a bare NaN in place of the usual dict
         if failure:

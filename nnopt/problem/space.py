@@ -41,9 +41,7 @@ class Space:
         self.stepped = (self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
         self.orders = [self.slices[name] for name, v in variables.items() if isinstance(v, Permutation)]
         self.tables = {
-            name: torch.tensor(v.table, device=device)
-            for name, v in variables.items()
-            if isinstance(v, Choice)
+            name: torch.tensor(v.table, device=device) for name, v in variables.items() if isinstance(v, Choice)
         }
         self.plain = not self.tables and not any(v.shape for v in kinds)
         self.nominal = column([_nominal(v) for v in kinds])
@@ -103,9 +101,7 @@ class Space:
 
     def inside(self, codes: Tensor) -> Tensor:
         """Whether each design has no variable on a bound. Fixed variables do not count."""
-        return (
-            (torch.minimum(codes - self.low, self.high - codes) > 1e-7 * self.width) | (self.width == 0)
-        ).all(0)
+        return ((torch.minimum(codes - self.low, self.high - codes) > 1e-7 * self.width) | (self.width == 0)).all(0)
 
     def columns(self) -> list[str]:
         return [column for name, v in self.variables.items() for column in column_names(name, v.shape)]

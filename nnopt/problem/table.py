@@ -84,8 +84,7 @@ def by_name(values: Any, variables: Mapping[str, Real]) -> Any:
     header, named = [str(title) for title in values.columns], {}
     for name, positions in match_columns(header, variables).items():
         columns = [
-            read_cells(values.iloc[:, i].tolist(), header[i], lambda row: f"row {values.index[row]}")
-            for i in positions
+            read_cells(values.iloc[:, i].tolist(), header[i], lambda row: f"row {values.index[row]}") for i in positions
         ]
         named[name] = np.stack(columns, -1).reshape(-1, *variables[name].shape)
     return named

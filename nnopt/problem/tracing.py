@@ -163,9 +163,7 @@ class Compiled:
             weight = graph.input(self.inputs + function)
             for i in range(size):
                 for j in range(i + 1):
-                    entry = graph.add(
-                        hessian[i * size + j], graph.mul(weight, graph.slope(row[i], self.free[j]))
-                    )
+                    entry = graph.add(hessian[i * size + j], graph.mul(weight, graph.slope(row[i], self.free[j])))
                     hessian[i * size + j] = hessian[j * size + i] = entry
         return Program(graph, [term for row in self.jacobian for term in row] + hessian, self.device)
 
@@ -175,6 +173,4 @@ _compile = lru_cache(maxsize=32)(Compiled)
 
 def input_elements(inputs: dict[str, Tensor]) -> list[Tensor]:
     """Every scalar in the inputs, each (n,)."""
-    return [
-        e for value in inputs.values() for e in (value.flatten(1).unbind(1) if value.ndim > 1 else [value])
-    ]
+    return [e for value in inputs.values() for e in (value.flatten(1).unbind(1) if value.ndim > 1 else [value])]

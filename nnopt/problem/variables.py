@@ -90,9 +90,7 @@ class Choice(Integer):
 
     def __init__(self, values: Any, size: int | None = None) -> None:
         labels = list(values) if isinstance(values, Mapping) else None
-        table = Real.encode(
-            self, list(values.values()) if labels is not None else values, "a Choice's values"
-        )
+        table = Real.encode(self, list(values.values()) if labels is not None else values, "a Choice's values")
         if not table.size or table.ndim not in ((1, 2) if labels else (1,)):
             raise ValueError(f"a Choice needs a list of numbers or a dict of rows, got {values!r:.80}")
         order = np.lexsort(table.reshape(len(table), -1).T[::-1])

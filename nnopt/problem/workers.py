@@ -33,9 +33,7 @@ class Workers:
         def attempt(position: int) -> None:
             if time.perf_counter() < deadline:
                 try:
-                    value = (
-                        self._isolate(calls[position]) if isolated else simulator.function(**calls[position])
-                    )
+                    value = self._isolate(calls[position]) if isolated else simulator.function(**calls[position])
                 except (Exception, SystemExit) as error:
                     value = error
                 if not self._closed:
@@ -75,9 +73,7 @@ class Workers:
         function, timeout = self.simulator.function, self.simulator.timeout
         if timeout is not None:
             function = partial(_abandon_late, function, timeout)
-        pending = {
-            executor.submit(function, **arguments): position for position, arguments in enumerate(calls)
-        }
+        pending = {executor.submit(function, **arguments): position for position, arguments in enumerate(calls)}
         retried: set[int] = set()
         try:
             while pending and time.perf_counter() < deadline:
@@ -85,9 +81,7 @@ class Workers:
                 for future in futures.wait(pending, patience, futures.FIRST_COMPLETED).done:
                     position, error = pending.pop(future), future.exception()
                     if isinstance(error, futures.BrokenExecutor):
-                        raise RuntimeError(
-                            "the executor broke for good; workers=n survives crashes"
-                        ) from error
+                        raise RuntimeError("the executor broke for good; workers=n survives crashes") from error
                     # Dask blames every call that was on a dying worker.
                     if type(error).__name__ == "KilledWorker" and position not in retried:
                         retried.add(position)

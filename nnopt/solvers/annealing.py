@@ -93,9 +93,7 @@ class Annealing:
     def _population(self, evaluator: Evaluator, budget: float) -> tuple[int, int]:
         """Chains and proposals: as many designs a step as cost about what the step's overhead does."""
         space = evaluator.space
-        designs = (
-            1 if evaluator.simulation else max(16, 2**17 // (evaluator.traits.footprint + 8 * space.size))
-        )
+        designs = 1 if evaluator.simulation else max(16, 2**17 // (evaluator.traits.footprint + 8 * space.size))
         # Trying each design of a small discrete space many times over gains nothing.
         most = 128 if len(space.free) else min(1024, float((space.width + 1).prod()) / 8)
         designs = int(max(1, min(designs, most, budget / _steps(space.size))))
@@ -120,9 +118,7 @@ class Annealing:
                 yield Step(chains.advance(hottest))
                 seen, step = [*seen[-max(4, 256 // (count * proposals)) :], chains.uphill], step + 1
             hottest = _temperature_for(torch.cat(seen), self.acceptance, gate.limits.spread)
-        coldest = (
-            FINAL_RATIO * hottest if self.final_temperature is None else 0 * hottest + self.final_temperature
-        )
+        coldest = FINAL_RATIO * hottest if self.final_temperature is None else 0 * hottest + self.final_temperature
         temperature, idle = hottest, torch.zeros_like(gate.seeds)
 
         for stage in itertools.count(1):
@@ -138,15 +134,11 @@ class Annealing:
                 # Most of the effort goes to low acceptance rates, where good designs take shape.
                 wanted = self.acceptance * (FINAL_ACCEPTANCE / (space.size * self.acceptance)) ** done**0.17
                 if not self.proposals:
-                    chains.proposals = int(
-                        max(proposals / 8, 1, min(proposals * max(1, 4 / count), 1 / wanted))
-                    )
+                    chains.proposals = int(max(proposals / 8, 1, min(proposals * max(1, 4 / count), 1 / wanted)))
                 rate = (-torch.cat(watched) / temperature).exp().nanmean(0)
                 temperature = temperature * (1 + 0.03 * (1 - rate / wanted)).nan_to_num(1).clamp(min=0.8)
             elif schedule == "linear":
-                temperature = (
-                    hottest - self.cooling * stage if self.cooling else torch.lerp(hottest, coldest, done)
-                )
+                temperature = hottest - self.cooling * stage if self.cooling else torch.lerp(hottest, coldest, done)
             else:
                 temperature = hottest * (self.cooling**stage if self.cooling else (coldest / hottest) ** done)
             # These rules make the host wait for the device, so they run only when asked for.
@@ -182,9 +174,7 @@ class Chains:
         allowed = (self.random.uniform(*rank.shape[:2]).log() * -temperature).clamp_(max=FEASIBLE_BELOW)
         accepted = rank <= self.rank + allowed
         moved, first = accepted.max(0, keepdim=True)
-        self.x = torch.where(
-            moved, neighbors.gather(1, first.expand(len(neighbors), 1, -1, -1))[:, 0], self.x
-        )
+        self.x = torch.where(moved, neighbors.gather(1, first.expand(len(neighbors), 1, -1, -1))[:, 0], self.x)
         self.rank = torch.where(moved, rank.gather(0, first), self.rank)[0]
         worse = (rise > 1e-12 * rank.abs()) & (rank < FEASIBLE_BELOW)
         self.uphill, self.accepted = rise.where(worse, math.nan).flatten(0, 1), accepted.flatten(0, 1)

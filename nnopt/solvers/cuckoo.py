@@ -58,9 +58,7 @@ class Cuckoo:
         rank = gate.evaluate(space.from_unit(nests.flatten(1))).rank.view(self.nests, -1)
         # Picking a flight from a large stock costs a fraction of drawing its three normal numbers.
         common = Streams(torch.zeros_like(gate.seeds[:1]))
-        flights = (
-            (self.step_size * levy(self.beta, (FLIGHTS,), common) * common.normal(FLIGHTS)).double().view(-1)
-        )
+        flights = (self.step_size * levy(self.beta, (FLIGHTS,), common) * common.normal(FLIGHTS)).double().view(-1)
         effort = Effort(gate, self.iterations and 2 * self.iterations, 2 * ITERATIONS)
         for phase in itertools.count():
             if effort(phase) >= 1:

@@ -78,9 +78,7 @@ def minimize(
     state = _start(structure, expand, x, rows, distance)
     limited = len(state.dual) - 2 * size
     ended = torch.zeros_like(rows, dtype=torch.bool)
-    outcome = Outcome(
-        x.clone(), x.new_zeros(limited, count), x.new_full((count,), math.inf), ended, ended.clone()
-    )
+    outcome = Outcome(x.clone(), x.new_zeros(limited, count), x.new_full((count,), math.inf), ended, ended.clone())
     for tick in range(TICKS + 2 * size):
         state, found, converged = _tick(structure, expand, state, rows)
         scalars = Scalars(*state.scalars)
@@ -157,9 +155,7 @@ def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distan
     )
 
 
-def _tick(
-    structure: Structure, expand: Expand, state: State, rows: Tensor
-) -> tuple[State, Evaluation, Tensor]:
+def _tick(structure: Structure, expand: Expand, state: State, rows: Tensor) -> tuple[State, Evaluation, Tensor]:
     """Tries the current step, and where it is accepted finds the next. Also says which have converged."""
     size, equalities, old = len(structure.low), structure.equalities, Scalars(*state.scalars)
     limited = len(state.dual) - 2 * size
@@ -246,9 +242,7 @@ def _direction(
     gradient, y = jacobian[0], dual[equalities:]
     newton = Newton(structure, jacobian[1:], metric)
     bend = hessian.diagonal().T if hessian.ndim == 3 else hessian
-    stiffness = (
-        torch.addcmul(gradient.abs(), bend.abs(), metric).mul_(metric).amax(0) + 1e-12 * structure.spread
-    )
+    stiffness = torch.addcmul(gradient.abs(), bend.abs(), metric).mul_(metric).amax(0) + 1e-12 * structure.spread
     weights = y / slacks
     if equalities:
         # A stiff spring stands for each equality, which keeps redundant ones harmless.
@@ -288,17 +282,10 @@ def _direction(
     gap_ahead = (ahead * dual_ahead).sum(0)
     # What would be left after this step: curvature and misfit leave only errors of higher order.
     reach = (dx / metric).square().sum(0).sqrt()
-    error = (
-        gap_ahead.add(gain.abs() + unmet, alpha=0.01).add_(bending + shift * reach, alpha=0.1)
-        / wanted_accuracy
-    )
+    error = gap_ahead.add(gain.abs() + unmet, alpha=0.01).add_(bending + shift * reach, alpha=0.1) / wanted_accuracy
     unresolved = (dx.abs() / torch.add(1e-14 * metric, x.abs(), alpha=1e-11)).amax(0)
     # A slack that wants to open means a wrong guess at the active set, however small the step.
-    error = (
-        (error.minimum(unresolved) + sound)
-        .nan_to_num(math.inf)
-        .masked_fill_(closing.amin(0) < -0.5, math.inf)
-    )
+    error = (error.minimum(unresolved) + sound).nan_to_num(math.inf).masked_fill_(closing.amin(0) < -0.5, math.inf)
     # The barrier may not fall far below the error that curvature leaves, or iterates jam at the limits.
     curvature_error = (bending + unmet).mul_(0.1).minimum(gap)
     barrier = ((gap_ahead / gap).clamp(max=1) ** 2 * gap).maximum(curvature_error)

@@ -83,9 +83,7 @@ def spread(space: Space, count: int, turn: int, random: Streams) -> Tensor:
     unit = (random.uniform(space.size, count).argsort(1) + random.uniform(space.size, count)) / count
     x = space.from_unit(unit.flatten(1)).view(space.size, count, -1)
     if space.any_wide:
-        even = torch.addcmul(space.low[..., None], unit, space.width[..., None]).minimum(
-            space.high[..., None]
-        )
+        even = torch.addcmul(space.low[..., None], unit, space.width[..., None]).minimum(space.high[..., None])
         x[:, turn % 2 :: 2] = torch.where(space.wide[..., None], even, x)[:, turn % 2 :: 2]
     return x
 

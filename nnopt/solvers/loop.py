@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from types import MappingProxyType
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -20,7 +21,7 @@ Metrics = Mapping[str, Tensor | float]
 
 class Step(NamedTuple):
     found: Evaluation | None  # the designs that this step evaluated
-    metrics: Metrics = {}
+    metrics: Metrics = MappingProxyType({})
 
 
 T = TypeVar("T")
@@ -133,7 +134,6 @@ class Loop:
 
     def history(self) -> Tensor:
         """(N, T, 2): evaluations, and the best feasible objective by then or NaN."""
-        gate = self.gate
         points = [*self._history, self._point()]
         return points[0] if len(points) == 1 else torch.cat(points, 1)
 

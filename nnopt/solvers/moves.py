@@ -23,11 +23,7 @@ class Moves:
             (self._real, space.free.tolist() if continuous else []),
             (self._whole, sorted(set(whole) - set(bits))),
             (self._bits, bits),
-            *(
-                (self._order, list(range(rows.start, rows.stop)))
-                for rows in space.orders
-                if rows.stop > rows.start + 1
-            ),
+            *((self._order, list(range(rows.start, rows.stop))) for rows in space.orders if rows.stop > rows.start + 1),
         ]
         self.groups = [(move, torch.tensor(rows, device=space.device)) for move, rows in groups if rows]
         self._stock: dict[int, Tensor] = {}
@@ -61,9 +57,7 @@ class Moves:
         low, high = space.low[rows, None, None], space.high[rows, None, None]
         if space.any_wide:
             scaled = x[:, None] * (steps * (high / low).log()).exp()
-            return scaled.where(space.wide[rows, None, None], x[:, None] + steps * (high - low)).clamp_(
-                low, high
-            )
+            return scaled.where(space.wide[rows, None, None], x[:, None] + steps * (high - low)).clamp_(low, high)
         return torch.addcmul(x[:, None], steps, high - low).clamp_(low, high)
 
     def _whole(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
@@ -76,9 +70,7 @@ class Moves:
             step = step * (2 * side.round() - 1) * (skip.round() if turn else 1)
             now = neighbors.gather(0, row)
             blocked = (now + step < low[row]) | (now + step > high[row])
-            neighbors.scatter_(
-                0, row, torch.where(blocked, now - step, now + step).clamp(low[row], high[row])
-            )
+            neighbors.scatter_(0, row, torch.where(blocked, now - step, now + step).clamp(low[row], high[row]))
         return neighbors
 
     def _bits(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:

@@ -20,11 +20,7 @@ def climb(gate: Gate, active: Tensor, random: Streams) -> Steps[None]:
     """From the best design of each `active` instance, until no neighbor is better."""
     space, costly = gate.space, gate.evaluator.simulation is not None
     moves = Moves(space, rich=True, step=0.5, continuous=False)
-    plain = [
-        row
-        for row in space.stepped.tolist()
-        if not any(rows.start <= row < rows.stop for rows in space.orders)
-    ]
+    plain = [row for row in space.stepped.tolist() if not any(rows.start <= row < rows.stop for rows in space.orders)]
     unit_steps = torch.eye(space.size, dtype=torch.float64, device=active.device)[:, plain, None]
     count = len(space.stepped) - 1 if costly else RANDOM_NEIGHBORS
     if space.orders and not costly and not len(space.free):

@@ -37,11 +37,7 @@ class Structure:
 
     def metric(self, x: Tensor) -> Tensor:
         """The size of a long step in each variable."""
-        return (
-            self.width
-            if self.wide is None
-            else torch.where(self.wide, 10 * x, self.width).minimum(self.width)
-        )
+        return self.width if self.wide is None else torch.where(self.wide, 10 * x, self.width).minimum(self.width)
 
     @cached_property
     def linear(self) -> Tensor | None:
@@ -116,18 +112,14 @@ class Newton:
         squares += [] if linear is None else [linear.square() @ metric.square()]
         return torch.cat([torch.cat(squares).sqrt().clamp(min=1e-100), metric, metric])
 
-    def factorize(
-        self, hessian: Tensor, weights: Tensor, first_shift: Tensor, wanted: Tensor, least: Tensor
-    ) -> Tensor:
+    def factorize(self, hessian: Tensor, weights: Tensor, first_shift: Tensor, wanted: Tensor, least: Tensor) -> Tensor:
         """Shifts each matrix by `least`; a `wanted` one that is still indefinite, by `first_shift` or more besides.
 
         Returns the shifts.
         """
         elimination = self.structure.elimination
         pattern = (
-            torch.ones_like(least[None])
-            if elimination
-            else self.metric.square().reciprocal().expand(-1, len(least))
+            torch.ones_like(least[None]) if elimination else self.metric.square().reciprocal().expand(-1, len(least))
         )
         batch = [hessian, self.jacobian, weights, pattern, first_shift, wanted, least]
         self.block = max(1, CACHE // max(1, elimination[0].shape[1] if elimination else len(pattern)) ** 2)

@@ -42,16 +42,12 @@ def pattern_search(gate: Gate, owner: Tensor, random: Streams) -> Steps[None]:
         found = gate.evaluate(polls.flatten(1).clamp(space.low, space.high), owner.repeat(2 * count))
         rank, best = found.rank.view(2 * count, -1).min(0)
         better = rank < before
-        path = torch.where(
-            better, 0.7 * path + 0.7 * directions.gather(1, best.expand(size, 1, -1))[:, 0], path
+        path = torch.where(better, 0.7 * path + 0.7 * directions.gather(1, best.expand(size, 1, -1))[:, 0], path)
+        covariance = 0.8 * torch.einsum("ijn,kjn->nik", basis, basis) + 0.2 * size * (path[:, None] * path).permute(
+            2, 0, 1
         )
-        covariance = 0.8 * torch.einsum("ijn,kjn->nik", basis, basis) + 0.2 * size * (
-            path[:, None] * path
-        ).permute(2, 0, 1)
         total = covariance.diagonal(0, 1, 2).mean(1)
-        learned = torch.linalg.cholesky_ex(covariance / total[:, None, None] + 1e-12 * axes).L.permute(
-            1, 2, 0
-        )
+        learned = torch.linalg.cholesky_ex(covariance / total[:, None, None] + 1e-12 * axes).L.permute(1, 2, 0)
         basis = torch.where(better, learned, basis)
         path = torch.where(better, path / total.sqrt(), path)
         mesh = torch.where(better, 1.5 * mesh * total.sqrt(), 0.5 * mesh).clamp(max=0.5)

@@ -67,9 +67,7 @@ class Policy:
     @classmethod
     def published(cls) -> "Policy":
         """The paper's rule. It gives no sizes; these are ours."""
-        return cls(
-            networks=1, steps=2000, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=4096
-        )
+        return cls(networks=1, steps=2000, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=4096)
 
     def check(self, problem: Problem) -> None:
         for name, variable in problem.variables.items():
@@ -81,9 +79,7 @@ class Policy:
 
     def width(self, evaluator: Evaluator, budget: float) -> int:
         cost = evaluator.space.size * evaluator.traits.footprint
-        return self.networks or int(
-            max(1, min(1 if evaluator.simulation else 24, budget / STEPS, 2**22 / cost))
-        )
+        return self.networks or int(max(1, min(1 if evaluator.simulation else 24, budget / STEPS, 2**22 / cost)))
 
     def search(self, gate: Gate, first: Tensor, random: Streams) -> Steps[Tensor]:
         space, free, count = gate.space, gate.space.free, self.width(gate.evaluator, gate.remaining)
@@ -134,11 +130,7 @@ class Policy:
         def normal(*shape: int) -> Tensor:
             return random.normal(*shape, count).flatten(-2).double()
 
-        bias = (
-            normal(outputs)
-            if self.output == "sigmoid"
-            else random.uniform(outputs, count).flatten(1).double()
-        )
+        bias = normal(outputs) if self.output == "sigmoid" else random.uniform(outputs, count).flatten(1).double()
         outer = normal(outputs, self.hidden) * 0.02 / math.sqrt(max(1, self.hidden))
         return Network(normal(self.hidden, inputs) / math.sqrt(inputs), normal(self.hidden), outer, bias)
 
@@ -175,11 +167,7 @@ def _state(gate: Gate, found: Evaluation) -> Tensor:
     limits = gate.limits
     if not limits.count:
         return (found.objective[None] / limits.spread).nan_to_num(0).tanh()
-    return (
-        (found.residuals / (found.scale + limits.typical[limits.value_rows, None]))[:STATE_SIZE]
-        .nan_to_num(0)
-        .tanh()
-    )
+    return (found.residuals / (found.scale + limits.typical[limits.value_rows, None]))[:STATE_SIZE].nan_to_num(0).tanh()
 
 
 def _direction(vector: Tensor) -> Tensor:
@@ -207,9 +195,7 @@ class Pace(NamedTuple):
         return Pace(torch.full_like(like, math.nan), zero + math.inf, zero + size, zero)
 
 
-def guided_move(
-    gate: Gate, found: Evaluation, jacobian: Tensor, unit: Tensor, pace: Pace
-) -> tuple[Tensor, Pace]:
+def guided_move(gate: Gate, found: Evaluation, jacobian: Tensor, unit: Tensor, pace: Pace) -> tuple[Tensor, Pace]:
     """The same switch, without the zigzag.
 
     A feasible design moves down the objective, along any limits in its way. An infeasible one moves just

@@ -31,9 +31,7 @@ def minimize_or_restore(
     at = (blocked & worth_restoring() if worth_restoring else blocked).nonzero()[:, 0]
     if not len(at):
         return outcome
-    restored, violation, settled = yield from _least_violation(
-        structure, _subset(expand, at), outcome.x[:, at]
-    )
+    restored, violation, settled = yield from _least_violation(structure, _subset(expand, at), outcome.x[:, at])
     outcome.x[:, at], outcome.blocked[at] = restored, settled & (violation > 1e-6)
     if len(at := at[~outcome.blocked[at]]):
         second = yield from minimize(structure, _subset(expand, at), outcome.x[:, at], COLD / 10, 15)
@@ -60,9 +58,7 @@ def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[t
     def expand_worst(point: Tensor, rows: Tensor, weights: Tensor | None) -> Expansion:
         t, factor, n = point[size], take(factors, rows), len(rows)
         if weights is not None:
-            weights = point.new_zeros(1 + limited, n).index_add_(0, 1 + sides, weights[1:] * factor)[
-                : 1 + nonlinear
-            ]
+            weights = point.new_zeros(1 + limited, n).index_add_(0, 1 + sides, weights[1:] * factor)[: 1 + nonlinear]
         found, jacobian, hessian = expand(point[:size], rows, weights)
         if structure.slopes is not None:
             jacobian = torch.cat([jacobian, structure.slopes[..., None].expand(-1, -1, n)])

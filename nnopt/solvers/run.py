@@ -127,9 +127,7 @@ def run_chunks(
         now = time.perf_counter()
         deadline = now + (allowance.deadline - now) * (part.stop - done) / (total - done)
         whole = part.stop - done == total
-        parameters, seeds = (
-            (batch.parameters, batch.seeds) if whole else (batch.parameters[:, part], batch.seeds[part])
-        )
+        parameters, seeds = (batch.parameters, batch.seeds) if whole else (batch.parameters[:, part], batch.seeds[part])
         gate = Gate(evaluator, parameters, seeds, allowance.budget - fresh, deadline)
         loop = Loop(gate, callback, min(history, HISTORY_TOTAL // total), step)
         loop.ended = Status.STOPPED if stopped else None

@@ -64,9 +64,7 @@ def solve(
     allowance, device = Allowance.read(budget, seconds), as_device(device)
     check_call(problem, callback)
     if not isinstance(solver, Solver | None):
-        raise TypeError(
-            f"solver must be Policy(), Annealing(), Cuckoo(), Local() or None, got {solver!r:.80}"
-        )
+        raise TypeError(f"solver must be Policy(), Annealing(), Cuckoo(), Local() or None, got {solver!r:.80}")
     if isinstance(solver, Policy):
         solver.check(problem)
     with evaluating(problem, device) as evaluator:
@@ -118,9 +116,7 @@ def _first_chunk(evaluator: Evaluator, solver: Solver | None) -> int:
     designs = solver.starts if isinstance(solver, Local) else 8
     return max(
         1,
-        PIECE[evaluator.device.type]
-        // 4
-        // (designs * (200 + 40 * size + 2 * len(evaluator.space.free) ** 2)),
+        PIECE[evaluator.device.type] // 4 // (designs * (200 + 40 * size + 2 * len(evaluator.space.free) ** 2)),
     )
 
 
@@ -156,8 +152,6 @@ def search(gate: Gate, solver: Solver, first: Tensor, refine: bool) -> Steps[Non
 def describe(settings: Any) -> str:
     """A dataclass by its name and the settings that are not the defaults."""
     changed = [
-        f"{f.name}={getattr(settings, f.name)!r}"
-        for f in fields(settings)
-        if getattr(settings, f.name) != f.default
+        f"{f.name}={getattr(settings, f.name)!r}" for f in fields(settings) if getattr(settings, f.name) != f.default
     ]
     return f"{type(settings).__name__}({', '.join(changed)})"

@@ -19,13 +19,9 @@ class Streams:
 
     def __init__(self, seeds: Tensor) -> None:
         distinct, stream_of = seeds.unique(return_inverse=True)
-        keys = np.array(
-            [np.random.SeedSequence(seed).generate_state(2) for seed in distinct.tolist()]
-        ).reshape(-1, 2)
+        keys = np.array([np.random.SeedSequence(seed).generate_state(2) for seed in distinct.tolist()]).reshape(-1, 2)
         keys[:, 0] |= 1
-        self._factor, self._offset = (
-            torch.from_numpy(keys.view(np.int32)).to(seeds.device)[stream_of].T.contiguous()
-        )
+        self._factor, self._offset = torch.from_numpy(keys.view(np.int32)).to(seeds.device)[stream_of].T.contiguous()
         self._generator = np.random.default_rng(0)
         self._words = self._factor[:0]
         self._permutations: dict[int, Tensor] = {}
@@ -37,7 +33,7 @@ class Streams:
             fresh = self._generator.integers(-(2**31), 2**31, max(count, BLOCK), np.int32)
             self._words = torch.from_numpy(fresh).to(self._factor.device, non_blocking=True)
         words, self._words = self._words[:count].view(*shape, 1), self._words[count:]
-        return (words * self._factor).add_(self._offset).bitwise_right_shift_(8).float()
+        return torch.mul(words, self._factor).add_(self._offset).bitwise_right_shift_(8).float()
 
     def uniform(self, *shape: int) -> Tensor:
         """(*shape, N) in [0, 1)."""

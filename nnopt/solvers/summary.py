@@ -24,9 +24,7 @@ def summarize(result: "Result") -> str:
 
 def _batch(result: "Result") -> list[str]:
     count, feasible = len(result.objective), result.objective[result.feasible]
-    statuses = [
-        f"{int((result.status == status).sum()):,} {status.name}" for status in sorted(set(result.status))
-    ]
+    statuses = [f"{int((result.status == status).sum()):,} {status.name}" for status in sorted(set(result.status))]
     lines = [
         f"{len(feasible):,} of {count:,} instances are feasible ({', '.join(statuses)})",
         f"{result.solver}, {result.evaluations.double().mean():,.1f} evaluations each, {result.seconds:.3g} s",
@@ -37,9 +35,7 @@ def _batch(result: "Result") -> list[str]:
     if len(failed := (~result.feasible).nonzero()[:, 0]):
         lines.append(f"Not feasible, counting from 0: {_numbers(failed)}")
     if result.extrapolated.any():
-        lines.append(
-            f"{int(result.extrapolated.sum()):,} lay outside the trained range, and were solved instead"
-        )
+        lines.append(f"{int(result.extrapolated.sum()):,} lay outside the trained range, and were solved instead")
     return lines
 
 
@@ -53,11 +49,7 @@ def _single(result: "Result") -> list[str]:
     lines = [
         f"{name} = {result.objective:.9g} ({'minimized' if problem.sign > 0 else 'maximized'}), {verdict}",
         f"{result.status.name}: {result.solver}, {result.evaluations:,} evaluations, {result.seconds:.3g} s",
-        *(
-            ["A parameter lay outside the trained range, so this was solved instead"]
-            if result.extrapolated
-            else []
-        ),
+        *(["A parameter lay outside the trained range, so this was solved instead"] if result.extrapolated else []),
     ]
     space, labels = problem.spaces(result._codes.device)[0], result.labels
     on_bound = ((result._codes == space.low).int() - (result._codes == space.high).int())[:, 0]
@@ -73,26 +65,22 @@ def _single(result: "Result") -> list[str]:
     found = limits.judge(limits.stack({key: value[None] for key, value in named.items()}))
     outputs, conflicts = [], []
     for output in dict.fromkeys([*result.outputs, *problem.limits]):
-        value = _numbers(named[output]) + (f" ± {_numbers(errors[output], 2)}" if output in errors else "")
+        shown = _numbers(named[output]) + (f" ± {_numbers(errors[output], 2)}" if output in errors else "")
         rows = [row for row, side in enumerate(limits.sides) if side.name == output]
         if not rows:
-            outputs.append((output, value, ""))
+            outputs.append((output, shown, ""))
             continue
         label, note, broken = _against_limit(result, limits, found, rows)
-        outputs.append((output, label or value, note))
+        outputs.append((output, label or shown, note))
         conflicts += [output] * broken
     lines += ["Design", *_table(design), "Outputs", *_table(outputs)]
     if conflicts and not result.feasible:
         together = "together" if len(conflicts) > 1 else "within the variables' bounds"
-        lines.append(
-            f"No design was found that meets {' and '.join(conflicts)} {together}; this one comes closest."
-        )
+        lines.append(f"No design was found that meets {' and '.join(conflicts)} {together}; this one comes closest.")
     return lines
 
 
-def _against_limit(
-    result: "Result", limits: Limits, found: Evaluation, rows: list[int]
-) -> tuple[str, str, bool]:
+def _against_limit(result: "Result", limits: Limits, found: Evaluation, rows: list[int]) -> tuple[str, str, bool]:
     """For one limited name: its tightest element if it is a vector, how that stands, and whether it is broken."""
     excess, ends = limits.excess(found.residuals)[rows, 0], limits.ends(found.values)[rows, 0]
     typical = limits.typical[limits.value_rows[rows]]
@@ -102,9 +90,7 @@ def _against_limit(
         limits.sides[rows[worst]],
         ends.abs().maximum(1e-2 * typical.clamp(max=found.scale[rows, 0] * 1e4)),
     )
-    label = (
-        "" if side.label == side.name else f"{side.label} = {found.values[side.value, 0]:.6g} is the tightest"
-    )
+    label = "" if side.label == side.name else f"{side.label} = {found.values[side.value, 0]:.6g} is the tightest"
     note = f"{'=' if side.equality else '<=' if side.sign > 0 else '>='} {ends[worst]:.6g}"
     if relative[worst] > limits.problem.relative:
         return label, f"{note}, BROKEN by {excess[worst]:.3g}", True
@@ -127,10 +113,7 @@ def _numbers(value: Tensor, digits: int = 8) -> str:
     flat = value.flatten().tolist()
     more = f", … {len(flat):,} in all" if len(flat) > SHOWN else ""
     return (
-        "["
-        + ", ".join(str(n) if isinstance(n, int) else f"{n:.{min(digits, 6)}g}" for n in flat[:SHOWN])
-        + more
-        + "]"
+        "[" + ", ".join(str(n) if isinstance(n, int) else f"{n:.{min(digits, 6)}g}" for n in flat[:SHOWN]) + more + "]"
     )
 
 

@@ -53,33 +53,23 @@ def surrogate_descent(
         """The ℓ1 merit; or, where the models have no feasible point, the violation."""
         excess = limits.excess(functions[1:]).clamp(min=0)
         worst = torch.cat([excess / scale, 0 * functions[:1]]).amax(0)
-        return torch.where(stuck, worst, functions[0] + (penalties * excess).sum(0)).nan_to_num(
-            math.inf, math.inf
-        )
+        return torch.where(stuck, worst, functions[0] + (penalties * excess).sum(0)).nan_to_num(math.inf, math.inf)
 
     def moved(start: Tensor, step: Tensor) -> Tensor:
         return start.index_add(0, free, step * width).clamp(space.low, space.high)
 
     for iteration in range(ITERATIONS):
-        going = (
-            model.gradients.sum((0, 1)).isfinite()
-            & (model.radius > difference)
-            & gate.can_afford(owner[rows])
-        )
+        going = model.gradients.sum((0, 1)).isfinite() & (model.radius > difference) & gate.can_afford(owner[rows])
         if not len(at := (going & ~outcome.converged[rows] & ~outcome.blocked[rows]).nonzero()[:, 0]):
             break
         model, found, rows = columns(model, at), columns(found, at), rows[at]
         aim = found.functions
         if cautious := iteration == 0 and distance < COLD / 4 and limits.count > 0:
             # From a good start, one step may be all that the budget allows, so it aims a little inside.
-            aim[1:] += (
-                0.03 * aim[1:].abs() + model.radius**2 * model.gradients[1:].abs().sum(1)
-            ) * ~limits.equality
+            aim[1:] += (0.03 * aim[1:].abs() + model.radius**2 * model.gradients[1:].abs().sum(1)) * ~limits.equality
         step, solved = _best_step(gate, model, aim, found.scale)
         needed, stuck = 1.5 * solved.multipliers.abs(), ~solved.converged & ~(solved.rank < FEASIBLE_BELOW)
-        penalties = torch.where(
-            stuck, model.penalties, torch.lerp(needed, model.penalties, 0.5).maximum(needed)
-        )
+        penalties = torch.where(stuck, model.penalties, torch.lerp(needed, model.penalties, 0.5).maximum(needed))
         judge = penalties, stuck, found.scale
         current = merit(found.functions, *judge)
         promised = current - merit(found.functions + model.change(step), *judge)
@@ -103,10 +93,7 @@ def surrogate_descent(
         small &= not cautious
         # A gradient of exactly zero is more likely a plateau of rounding than an optimum.
         trusted = (
-            small
-            & (free_step | (model.radius > 1e-3))
-            & (model.gradients[0] != 0).any(0)
-            & (difference == FINE_STEP)
+            small & (free_step | (model.radius > 1e-3)) & (model.gradients[0] != 0).any(0) & (difference == FINE_STEP)
         )
         rank = torch.minimum(found.rank, trial.rank)
         outcome.rank[rows], outcome.converged[rows] = rank, trusted & ~stuck & (rank < FEASIBLE_BELOW)
@@ -167,9 +154,7 @@ def _best_step(gate: Gate, model: Model, functions: Tensor, scale: Tensor) -> tu
         jacobian = (part.gradients[with_objective] + (curvatures * step).sum(2)) * stretch
         if weights is None:
             return Expansion(found, jacobian)
-        return Expansion(
-            found, jacobian, (curvatures * weights[:, None, None]).sum(0) * stretch * stretch[:, None]
-        )
+        return Expansion(found, jacobian, (curvatures * weights[:, None, None]).sum(0) * stretch * stretch[:, None])
 
     zeros = torch.zeros_like(low[:, :1])
     equalities = limits.equalities + limits.linear_equalities

@@ -1,0 +1,102 @@
+"""The project as a whole: its layering, its documents' examples, and its installed form."""
+
+import ast
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from tests.helpers import ROOT
+
+MAY_IMPORT = {
+    "problem": set(),
+    "catalog": {"problem"},
+    "solvers": {"problem"},
+    "prediction": {"solvers", "problem", "files"},
+    "app": {"prediction", "solvers", "problem", "catalog", "files"},
+}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+
+
+def succeed(*line, cwd, **options):
+    process = subprocess.run(list(map(str, line)), cwd=cwd, capture_output=True, text=True, **options)
+    assert process.returncode == 0, process.stdout + process.stderr
+    return process.stdout
+
+
+@pytest.mark.parametrize("package", MAY_IMPORT)
+def test_imports_point_one_way(package):
+    nodes = [node for path in ROOT.glob(f"nnopt/{package}/*.py") for node in ast.walk(ast.parse(path.read_text()))]
+    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
+    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
+    assert {module.split(".")[1] for module in modules if module.startswith("nnopt.")} <= {
+        package,
+        *MAY_IMPORT[package],
+    }
+    assert package == "app" or "nnopt" not in modules
+
+
+def test_importing_the_library_loads_nothing_heavy():
+    loaded = set(succeed(sys.executable, "-c", "import nnopt, sys; print(*sys.modules)", cwd=ROOT).split())
+    assert not loaded & {"hydra", "omegaconf", "tensorboard", "matplotlib", "onnx", "loky", "scipy", "pandas"}
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names := {})
+    assert "nnopt" in names
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        assert (page.parent / target).exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
+def test_notebooks_run(path, tmp_path):
+    notebook = nbformat.read(path, 4)
+    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
+    assert all(cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_documented_commands_run_once_installed_elsewhere(source, tmp_path):
+    clone, site, work = tmp_path / "clone", tmp_path / "site", tmp_path / "work"
+    for name in ("nnopt", "conf"):
+        shutil.copytree(ROOT / name, clone / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, clone)
+    pip, quick = [sys.executable, "-m", "pip"], ["--no-deps", "--no-build-isolation", "--no-index"]
+    if source == "wheel":
+        succeed(*pip, "wheel", *quick, ".", cwd=clone)
+    else:
+        for words in ("init", "add .", "-c user.name=test -c user.email=test@example.com commit -m test"):
+            succeed("git", *words.split(), cwd=clone)
+    target = next(clone.glob("*.whl")) if source == "wheel" else f"git+{clone.as_uri()}"
+    succeed(*pip, "install", *quick, "--target", site, target, cwd=tmp_path)
+
+    work.mkdir()
+    (work / "cases.csv").write_text("load,max_area\n400,280\n")
+    (work / "my_beam.py").write_text(blocks(ROOT / "docs/problems.md", "python")[0])
+    (work / "my_truss.yaml").write_text(blocks(ROOT / "docs/formats.md", "yaml")[0])
+    options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in succeed(sys.executable, "-c", "import nnopt.conf; print(nnopt.conf.__file__)", **options)
+    lines = "".join(blocks(ROOT / "docs/command-line.md", "sh")).splitlines()
+    for line in (
+        lines if source == "wheel" else [line for line in lines if "beam.safetensors" in line or line == lines[0]]
+    ):
+        assert succeed(site / "bin/nnopt", *shlex.split(line)[1:], **options)
