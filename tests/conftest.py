@@ -1,10 +1,14 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import nnopt
 
+# Two test processes share the cores, with those that they start.
 torch.set_num_threads(1)
+os.environ["OMP_NUM_THREADS"] = "1"
 settings.register_profile(
     "quick",
     max_examples=12,

@@ -60,6 +60,7 @@ def test_a_single_column_with_decimal_commas(tmp_path):
         ("one,two\n1,2\n", "name none of"),
         ('load,note\n1,"open\n2,x\n', "quotation mark"),
         ("", "empty"),
+        ("id,load\na,1\nb,2\nTotal,3\n", "row 4 looks like a total"),
         ("load\n1\n".encode("utf-16"), "UTF-16"),
     ],
 )

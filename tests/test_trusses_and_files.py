@@ -129,7 +129,7 @@ def test_tsplib_distances(tmp_path, text, expected):
         (read_tsplib, weights("UPPER_ROW", "1 2"), "needs 3 weights"),
         (read_knapsack, "3 10\n1 2\n3 4\n", "promises 3 items"),
         (read_knapsack, "2 10\n1 2\n3\n", "line 3"),
-        (read_knapsack, "", "line 1"),
+        (read_knapsack, "", "empty"),
     ],
 )
 def test_malformed_files(tmp_path, reader, text, message):

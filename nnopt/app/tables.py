@@ -85,6 +85,8 @@ def _read(file: io.TextIOBase, variables: Mapping[str, Real]) -> Table:
         name: np.stack([*map(numbers, at)], -1).reshape(-1, *variables[name].shape) for name, at in matched.items()
     }
     extras = [(title, cells[i]) for i, title in enumerate(header) if i not in used and (title or any(cells[i]))]
+    if any(column and re.fullmatch(r"(grand )?(totals?|sum):?", column[-1].strip().lower()) for _, column in extras):
+        raise ValueError(f"row {lines[-1]} looks like a total rather than a case; remove or rename it")
     return Table(values, extras)
 
 

@@ -50,6 +50,8 @@ def _lines(path: str | os.PathLike[str]) -> Lines:
     text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
         raise ValueError(f"{path}: this is not UTF-8 text; save it as UTF-8")
+    if not text.strip():
+        raise ValueError(f"{path}: the file is empty")
     return [(number, line.strip()) for number, line in enumerate(text.splitlines(), 1) if line.strip()]
 
 
@@ -123,7 +125,7 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
 
 def read_knapsack(path: str | os.PathLike[str]) -> tuple[Array, float]:
     """Each item's value and weight (n, 2), and the capacity. A last line with a solution is passed over."""
-    first, *rest = _lines(path) or [(1, "")]
+    first, *rest = _lines(path)
     count, capacity = _numbers(path, *first, 2)
     if count % 1 or not 1 <= count <= MAX_VARIABLES:
         raise ValueError(
