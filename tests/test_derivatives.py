@@ -1,5 +1,7 @@
 """Compiled and autograd derivatives against PyTorch's own, one design at a time."""
 
+import functools
+
 import pytest
 import torch
 
@@ -8,7 +10,7 @@ from nnopt.problem.probe import open_gate
 from nnopt.solvers.run import Gate, evaluating
 
 FORMULAS = {
-    "arithmetic": lambda x, y: (2 - x) * y / (1 + x) - 3 / y + (-x) ** 3 + x**-2 + y**1.7 + 2**x + x**y + 0 * x,
+    "arithmetic": lambda x, y: (2 - x) * y / (1 + x) - 3 / y + (-x) ** 3 + x**-2 + y**1.7 + 2**x + 0 * x,
     "functions": lambda x, y: (
         x.exp() * y.log() + (x * y).sin() + x.cos() * y.tan() + (x / y).atan() + x.sqrt() * y.log10()
     ),
@@ -19,6 +21,7 @@ FORMULAS = {
         + torch.minimum(x, y) * (x - y).abs()
         + (x - 0.6).relu() ** 3
     ),
+    "where_as_a_method": lambda x, y: (x * y).where(x > y, y**2),
     "constant": lambda x, y: (x - x) * y + 1,
 }
 
@@ -61,8 +64,18 @@ def test_formulas_are_compiled_and_exact(name):
         lambda x, y: (x * y).mul_(x),
         lambda x, y: x * y if (x > 0).all() else x,
         lambda x, y: x.add(y, alpha=2) ** 2,
+        lambda x, y: torch.nn.functional.relu(x - 0.6, inplace=True) * y,
+        lambda x, y: (x > 0.5) * y**2 - (y > 0.5) * x,
+        lambda x, y: x**y,
     ],
-    ids=["unknown_function", "in_place", "python_branch", "keyword"],
+    ids=["unknown_function", "in_place", "python_branch", "keyword", "inplace_flag", "masks", "power"],
 )
 def test_anything_else_goes_to_autograd(formula, limits):
     assert not expansions(formula, limits)
+
+
+def test_a_formula_deeper_than_the_stack():
+    problem = nnopt.Problem(
+        lambda y: functools.reduce(lambda u, _: u * y + 1, range(190), y), variables={"y": (0.1, 0.9)}
+    )
+    assert float(nnopt.solve(problem, nnopt.Local()).objective) == pytest.approx(1 / 0.9)

@@ -259,3 +259,21 @@ def test_absolute_tolerance():
 
     loose, strict = solve(problem({"g": 0.03})), solve(problem({"g": 0.01}))
     assert loose.feasible and not strict.feasible and float(loose.violation) == pytest.approx(0.02)
+
+
+def test_limits_see_an_argument_as_it_was_before_the_model_wrote_to_it():
+    def model(x):
+        x /= 1000
+        return -x
+
+    assert float(solve(Problem(model, variables={"x": (0, 10)}, limits={"x": (None, 2)})).x["x"]) == pytest.approx(2)
+
+
+def test_an_infinite_output_meets_an_open_end():
+    def model(x, load):
+        return {"f": x, "safety": x / load}
+
+    limits = {"safety": (2, None), "x": ("load", None)}
+    problem = Problem(model, variables={"x": (1, 2)}, parameters={"load": (0, 1)}, minimize="f", limits=limits)
+    result = solve(problem, parameters={"load": 0})
+    assert result.feasible and float(result.objective) == pytest.approx(1)

@@ -62,8 +62,8 @@ MISTAKES = {
     "`if`.*Simulator": lambda: solve(problem(branch)),
     "cuts the gradient.*Simulator": lambda: solve(problem(cut)),
     "is a ndarray.*Simulator": lambda: solve(problem(lambda x, v: x.detach().numpy())),
-    "linear= names \\['cost'\\]": lambda: solve(problem(minimize="area", limits={"cost": (0, 1)}, linear=["cost"])),
-    "linear= names \\['area'\\]": lambda: solve(
+    "linear= names 'cost'": lambda: solve(problem(linear=["cost"])),
+    "linear= names 'area'": lambda: solve(
         problem(scaled, parameters={"p": Real(1, 2, nominal=1)}, limits={"area": (0, 1)}, linear=["area"])
     ),
     "'p' is missing": lambda: solve(problem(parameters={"p": (0, 1)})),

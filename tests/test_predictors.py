@@ -167,7 +167,11 @@ def test_continuing_when_the_range_moves(beam_predictor):
     )
 
 
-@pytest.mark.parametrize("method", [MultiHead(steps=200), CenterBoundary(iterations=3)], ids=repr)
+@pytest.mark.parametrize(
+    "method",
+    [MultiHead(steps=200), MultiHead(steps=50, learn_from="objective"), CenterBoundary(iterations=3)],
+    ids=repr,
+)
 @pytest.mark.parametrize("budget", [100, 5000])
 def test_training_budget_is_the_total_and_seeds_repeat(method, budget):
     spy = Spy(two_wells())
@@ -289,3 +293,20 @@ def test_onnx_of_a_linear_solve_gives_candidates_and_says_so(tmp_path):
         predictor.export_onnx(tmp_path / "truss.onnx")
     (candidates,) = run_onnx(tmp_path / "truss.onnx", np.array([[100.0, 90]]))
     assert candidates == pytest.approx(predictor.propose({"load2": [100], "load4": 90})["areas"].numpy(), abs=1e-3)
+
+
+def test_rounded_optima_that_just_miss_a_limit_are_still_the_labels():
+    problem = Problem(lambda x: x, variables={"x": (0, 10)}, parameters={"p": (1, 2)}, limits={"x": ("p", None)})
+    p = np.linspace(1, 2, 40)
+    predictor = train(problem, CenterBoundary(iterations=5), samples={"p": p}, optima={"x": p - 1e-5})
+    assert predictor.predict({"p": p}, refine=False).x["x"].tolist() == pytest.approx(p, abs=1e-3)
+
+
+def test_a_costly_equality_is_not_cheated_on():
+    def model(x, p):
+        return {"f": x.sum(-1) ** 6, "size": x.prod(-1) / p}
+
+    variables = {"x": Real(0.5, 3, size=2)}
+    problem = Problem(model, variables=variables, parameters={"p": (1, 2)}, minimize="f", limits={"size": (1, 1)})
+    report = train(problem, MultiHead(steps=1000, labels=500)).report
+    assert report.raw.mean_gap < 1e-3 and report.raw.feasible_share == report.refined.feasible_share == 1

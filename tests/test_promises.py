@@ -126,6 +126,7 @@ def test_works_without_gradients_switched_on(spied, mode):
 
 def test_empty_batch(spied):
     result = spied[1]({"p": []})
+    assert result.outputs["pair"].shape == (0, 2)
     assert result.x["v"].shape == (0, 3) and result.feasible.shape == (0,) and "0 of 0" in str(result)
 
 

@@ -256,3 +256,24 @@ def test_suspension_follows_a_drive():
         result = predictor.predict({"speed": speed}, start=previous, budget=20)
         assert gap(result, nnopt.solve(catalog.suspension(), parameters={"speed": speed}).objective) <= 1e-4
         previous = result.x
+
+
+@pytest.mark.parametrize("failing", [4, 300])
+def test_failing_instances_do_not_stop_a_healthy_one(failing):
+    problem = Problem(
+        Simulator(lambda x, p: (x - math.sqrt(p)) ** 2), variables={"x": (0, 5)}, parameters={"p": (0, 1)}
+    )
+    result = solve(problem, nnopt.Local(), parameters={"p": [-1] * failing + [1]}, budget=30)
+    assert result.feasible.sum() == 1 and float(result.x["x"][-1]) == pytest.approx(1, abs=1e-4)
+
+
+def test_training_on_a_random_simulator_within_a_small_budget():
+    calls = []
+
+    def function(x, p, seed):
+        calls.append(seed)
+        return (x - p) ** 2 + 0.01 * np.random.default_rng(seed).normal()
+
+    problem = Problem(Simulator(function, replications=4), variables={"x": (0, 1)}, parameters={"p": (0, 1)})
+    predictor = nnopt.train(problem, nnopt.MultiHead(steps=50), budget=400)
+    assert len(calls) <= 400 and float(predictor.predict({"p": 0.3}).x["x"]) == pytest.approx(0.3, abs=1e-3)

@@ -62,8 +62,8 @@ def convergence(result: Result) -> Figure:
     for history in result.history.reshape(-1, *result.history.shape[-2:])[:25].cpu().numpy():
         axes.plot(*history.T, drawstyle="steps-post", marker="o", markevery=[-1])
     axes.set(xlabel="evaluations", ylabel=_text(_objective_name(result)))
-    axes.set_xlim(left=0)
-    axes.ticklabel_format(useOffset=False)
+    axes.set_xscale("log")
+    axes.ticklabel_format(axis="y", useOffset=False)
     return figure
 
 
@@ -173,7 +173,9 @@ def errors(predictor: Predictor) -> Figure:
     figure, axes = _figure("Gap before refinement (1 if not feasible)")
     heights = parameters[rows[1]] if len(rows) > 1 else gap
     order = gap.argsort()
-    points = axes.scatter(parameters[rows[0]][order], heights[order], c=gap[order], s=12, norm=LogNorm(1e-9, 1))
+    points = axes.scatter(
+        parameters[rows[0]][order], heights[order], c=gap[order], s=12, norm=LogNorm(gap.min(), 1.01 * gap.max())
+    )
     axes.set(xlabel=_text(names[rows[0]]), ylabel=_text(names[rows[1]]) if len(rows) > 1 else "gap")
     figure.colorbar(points, ax=axes, label="gap")
     return figure

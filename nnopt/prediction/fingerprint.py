@@ -22,13 +22,13 @@ class Fingerprint(NamedTuple):
 
     @staticmethod
     def take(labeler: Labeler) -> "Fingerprint":
+        """Its calls are not counted here: training sets them aside before it begins."""
         evaluator = labeler.evaluator
-        count = 0 if evaluator.simulation else int(min(DESIGNS, labeler.allowance.budget - labeler.used))
+        count = 0 if evaluator.simulation else DESIGNS
         x, parameters = (
             evaluator.space.from_unit(labeler.uniform(evaluator.space.size, count)),
             labeler.draw(count),
         )
-        labeler.used += count
         return Fingerprint(evaluator.problem.describe(), x, parameters, evaluator.values(x, parameters) if count else x)
 
     def check_declaration(self, evaluator: Evaluator, what: str) -> None:

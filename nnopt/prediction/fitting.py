@@ -132,7 +132,7 @@ class Fitting:
     def _step(self, rate: float, sharing: float, end: float) -> dict[str, Tensor]:
         """One step. Early on the losing heads get a `sharing` of the pull, so that none is stranded."""
         labeler, networks, size, heads = self.labeler, self.networks, self.space.size, self.networks.heads
-        direct = self.direct if labeler.used + 2 * BATCH <= end * labeler.allowance.budget else None
+        direct = self.direct if labeler.used + (2 + heads) * BATCH <= end * labeler.allowance.budget else None
         unlabeled = direct is not None and self.plan.unlabeled
         rows = labeler.pick(self.labels.size, BATCH)
         parameters = labeler.draw(BATCH) if unlabeled else take(self.labels.parameters, rows)

@@ -108,7 +108,7 @@ class Labeler:
         seeds = self.seed * STREAMS + torch.arange(count, device=parameters.device) % STREAMS
         batch = Batch(parameters[:, :count], start if start is None else start[:, :count], seeds, True)
         deadline = allowance.began + until * (allowance.deadline - allowance.began)
-        each = left if math.isinf(left) else left // max(count, 1)
+        each = left // count if count and left < math.inf else math.inf
         answer, interrupted = work(batch, Allowance(each, deadline, allowance.began))
         self.used += int(answer.evaluations.sum())
         if interrupted:
@@ -148,7 +148,7 @@ class Labeler:
 
         def work(batch: Batch, allowance: Allowance) -> Finished:
             def begin(gate: Gate, part: slice) -> Callable[[Loop], object]:
-                open_gate(gate, x[:, part])
+                open_gate(gate, x[:, part], samples_compete=False)
                 return lambda loop: None
 
             return run_chunks(self.evaluator, batch, allowance, None, lambda: 4096, begin, history=0)

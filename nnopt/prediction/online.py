@@ -88,8 +88,10 @@ class Query:
         gate, networks = self.gate, self.networks
         if self.refine:
             yield from self._refine(started)
+            if networks.repair_suffices and not gate.feasible.all():
+                yield from self._repair(~gate.feasible)
         elif self.found.rank.max().item() >= FEASIBLE_BELOW:
-            yield from self._repair()
+            yield from self._repair(torch.ones_like(extrapolated))
         elif not extrapolated.any():
             return
         # Where training showed that an instance beyond repair has no feasible design, searching on is waste.
@@ -111,9 +113,11 @@ class Query:
         gate = self.gate
         return gate.everyone() if self.count == 1 else self._merit().min(0).indices * gate.size + gate.everyone()
 
-    def _repair(self) -> Steps[None]:
+    def _repair(self, wanted: Tensor) -> Steps[None]:
         gate, chosen = self.gate, self._most_promising()
-        at = chosen[(self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)]
+        at = chosen[
+            wanted & (self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)
+        ]
         owner, x = at % gate.size, take(self.x, at)
         if len(at) and self.networks.retreats:
             met = self._retreat(at, owner, x)

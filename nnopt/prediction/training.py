@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nnopt.prediction.center_boundary import CenterBoundary
-from nnopt.prediction.fingerprint import Fingerprint
+from nnopt.prediction.fingerprint import DESIGNS, Fingerprint
 from nnopt.prediction.labels import Labeler, Labels
 from nnopt.prediction.multi_head import MultiHead
 from nnopt.prediction.networks import Domain, Networks
@@ -64,6 +64,7 @@ def train(
             allowance.budget = SIMULATOR_BUDGET * evaluator.replications
         own, designs = _read_table(evaluator, samples, optima)
         labeler = Labeler(evaluator, _domain(evaluator, own), allowance, seed, callback)
+        labeler.used += 0 if evaluator.simulation else DESIGNS
         if init is not None:
             init.saved.fingerprint.check_declaration(evaluator, "`init`")
             init.saved.fingerprint.check_values(evaluator, init.saved.traits.limits, "`init`")
@@ -80,7 +81,7 @@ def train(
             if not interrupted and not labeler.stopped and unseen.shape[1]:
                 report, best = measure(labeler, networks, unseen[:, : _reported(evaluator)], known)
                 if own is not None and networks.stored is not None:
-                    _store_held_out(labeler, networks, unseen, best if known is None else known)
+                    _store_held_out(labeler, networks, unseen, best)
         except KeyboardInterrupt:
             interrupted = True
         predictor = Predictor(problem, Saved(networks, evaluator.traits, fingerprint, describe(method), report))
@@ -97,7 +98,8 @@ def _checked_method(problem: Problem, method: Any, init: Any, budget: int | None
     if not isinstance(init, Predictor | None):
         raise TypeError(f"init must be a Predictor, got {init!r:.80}")
     if budget is not None:
-        check_count(budget, "the budget for training", LEAST_BUDGET)
+        replications = getattr(problem.model, "replications", 1)
+        check_count(budget, "the budget for training", LEAST_BUDGET * replications)
     chosen: MultiHead | CenterBoundary = method or (
         CenterBoundary() if init and init.saved.networks.stored is not None else MultiHead()
     )

@@ -72,6 +72,8 @@ class Problem:
                 raise unknown("limit in tolerance:", name, self.limits)
             check_positive(value, f"the tolerance of {name!r}")
         self.arguments = _arguments(model, [*self.variables, *self.parameters])
+        ends = [end for pair in self.limits.values() for end in pair if isinstance(end, str)]
+        self.judged_arguments = {self.objective, *self.limits, *ends} & set(self.arguments)
         self._spaces: dict[torch.device, tuple[Space, Space]] = {}
 
     def spaces(self, device: torch.device) -> tuple[Space, Space]:

@@ -67,7 +67,9 @@ class Evaluator:
         """The torch model's outputs, checked against the `shapes` that it gave before."""
         problem, rows = self.problem, next(iter(inputs.values())).shape[0]
         assert callable(problem.model)
-        result = problem.model(**{name: inputs[name] for name in problem.arguments})
+        # What a limit names must stay as it is, whatever the model writes to its arguments.
+        spared = problem.judged_arguments
+        result = problem.model(**{n: inputs[n].clone() if n in spared else inputs[n] for n in problem.arguments})
         outputs = dict(result) if isinstance(result, Mapping) else {problem.objective or "objective": result}
         if shapes is not None and outputs.keys() != shapes.keys():
             raise ValueError(f"the model's outputs must stay {list(shapes)}, got {list(outputs)}")

@@ -20,6 +20,7 @@ FORGIVING: dict[str, Callable[..., Any]] = {
     "inverse": torch.linalg.inv_ex,
     "linalg_cholesky": torch.linalg.cholesky_ex,
 }
+FACTORIES = {"zeros", "ones", "empty", "full", "eye", "arange", "linspace"}
 # Functions whose tensor arguments are meant to differ, or whose first argument is the thing asked about.
 VERBATIM = {"to", "type_as", "float", "cpu", "__get__", "__set__", "__setitem__", "copy_", "grad"}
 
@@ -46,6 +47,9 @@ class Guard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
         self.may_cut |= name in ESCAPES or name in CUTS or not torch.is_grad_enabled()
+        if name in FACTORIES and kwargs.get("device") is None:
+            self.needed |= self.device.type != "cpu"
+            kwargs = kwargs | {"device": self.device}
         tensors = list(tensors_in([*args, *kwargs.values()]))
         if len(tensors) > 1 and name not in VERBATIM and self._differ(tensors):
             self.needed = True

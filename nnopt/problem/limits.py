@@ -86,7 +86,7 @@ class Limits:
 
         self.value_rows = column([side.value for side in sides])[:, 0].long()
         self.end_rows = column([side.value if side.end is None else side.end for side in sides])[:, 0].long()
-        self.named = column([side.end is not None for side in sides])
+        self.named = column([side.end is not None for side in sides]).bool()
         self.any_named = any(side.end is not None for side in sides)
         self.constants = column([side.constant for side in sides])
         self.signs = column([side.sign for side in sides])
@@ -144,14 +144,14 @@ class Limits:
     def ends(self, values: Tensor) -> Tensor:
         if not self.any_named:
             return self.constants
-        return torch.addcmul(self.constants, self.named, values.index_select(0, self.end_rows))
+        return torch.where(self.named, values.index_select(0, self.end_rows), self.constants)
 
     def nonlinear_functions(self, values: Tensor) -> Tensor:
         """`Evaluation.functions` without the linear rows or the constants, for differentiation."""
         rows = slice(self.nonlinear)
         residuals = values.index_select(0, self.value_rows[rows])
         if self.any_named:
-            residuals = residuals - self.named[rows] * values.index_select(0, self.end_rows[rows])
+            residuals = residuals - values.index_select(0, self.end_rows[rows]).where(self.named[rows], 0)
         return torch.cat([values[self.objective_row, None] * self.problem.sign, residuals * self.signs[rows]])
 
     def excess(self, residuals: Tensor) -> Tensor:
@@ -181,7 +181,7 @@ class Limits:
             return Evaluation(values, objective, values[:0], values[:0], rank * 0, rank)
         residuals, scale = self.measure(values)
         if margins is not None:
-            residuals = residuals + margins[self.value_rows] * ~self.equality
+            residuals = residuals + margins[self.value_rows].hypot(margins[self.end_rows] * self.named) * ~self.equality
         excess = self.excess(residuals)
         violation = lean = _worst(excess / scale)
         if problem.absolute:

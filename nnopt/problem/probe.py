@@ -22,7 +22,7 @@ RECHECKED = 3
 FAILURES = 32
 
 
-def open_gate(gate: Gate, first: Tensor) -> None:
+def open_gate(gate: Gate, first: Tensor, samples_compete: bool = True) -> None:
     """Evaluates each instance's first design (D, N), probing the model if that is yet to be done."""
     evaluator = gate.evaluator
     if hasattr(evaluator, "traits"):
@@ -33,21 +33,24 @@ def open_gate(gate: Gate, first: Tensor) -> None:
     leading = min(gate.size, RECHECKED)
     owner = torch.cat([gate.everyone()[:leading], _spread(gate, count)])
     x = torch.cat([first[:, :leading], _samples(gate, count, 0)], 1)
-    x, owner, values = (_probe_simulator if evaluator.simulation else _probe_torch)(gate, x, owner)
+    if evaluator.simulation:
+        x, owner, values = _probe_simulator(gate, x, owner, first)
+    else:
+        values = _probe_torch(gate, x, owner)
     limits = gate.limits
-    blank = limits.judge(first.new_full((limits.size, gate.size), math.nan))
-    gate.offer(first, None, blank)
-    deadline, gate.deadline = gate.deadline, math.inf
-    if gate.size > leading:
-        gate.evaluate(first[:, leading:], gate.everyone()[leading:])
-    gate.deadline = deadline
-    # A noisy simulator's draws here come without their safety margins, and so may not compete.
-    if evaluator.replications > 1:
-        gate.evaluate(first[:, :leading], gate.everyone()[:leading])
-        return
-    gate.offer(x[:, :leading], owner[:leading], limits.judge(values[:, :leading]))
+    gate.offer(first, None, limits.judge(first.new_full((limits.size, gate.size), math.nan)))
+    # A noisy simulator's draws here came without their safety margins, and so may not compete.
+    usable = evaluator.replications == 1
+    is_first = (x == take(first, owner)).all(0) & usable
+    gate.offer(x[:, is_first], owner[is_first], limits.judge(values[:, is_first]))
+    rest = torch.ones_like(gate.feasible).index_fill_(0, owner[is_first], False).nonzero()[:, 0]
+    if len(rest):
+        deadline, gate.deadline = gate.deadline, math.inf
+        gate.evaluate(take(first, rest), rest)
+        gate.deadline = deadline
     _favor(gate)
-    gate.offer(x, owner, limits.judge(values))
+    if usable and samples_compete:
+        gate.offer(x, owner, limits.judge(values))
 
 
 def _favor(gate: Gate) -> None:
@@ -78,23 +81,33 @@ def _calibrate(limits: Limits, values: Tensor) -> None:
     limits.calibrate(typical[:-1], float(spread))
 
 
-def _probe_simulator(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _probe_simulator(gate: Gate, x: Tensor, owner: Tensor, first: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Until a call succeeds, it goes on to other instances' first designs, then to other designs."""
     evaluator, simulation = gate.evaluator, gate.evaluator.simulation
     assert simulation
+    tried: list[tuple[Tensor, Tensor]] = []
     while True:
         inputs = evaluator.inputs(x, take(gate.parameters, owner))
         sample = simulation(inputs, gate.seeds[owner], evaluator.replications, "search", math.inf)
         gate.count(owner, sample.calls)
-        tried = int(gate.evaluations.sum()) // evaluator.replications
-        count = int(min(4, FAILURES - tried, gate.remaining - (gate.size > RECHECKED)))
+        tried.append((x, owner))
+        failed = sum(len(owner) for _, owner in tried)
+        untouched = (gate.evaluations == 0).nonzero()[:, 0]
+        count = int(min(4, FAILURES - failed, len(untouched) or gate.remaining - (gate.size > 1)))
         if simulation.shapes or count <= 0 or gate.late:
             break
-        x, owner = _samples(gate, count, tried), _spread(gate, count)
+        if len(untouched):
+            owner = untouched[(torch.arange(count, device=x.device) + 1) * len(untouched) // count - 1]
+            x = take(first, owner)
+        else:
+            x, owner = _samples(gate, count, failed), (_spread(gate, count) + len(tried)) % gate.size
+    x, owner = (torch.cat(parts, -1) for parts in zip(*tried))
     if not simulation.shapes:
         return x, owner, _give_up(gate, len(owner))
     limits = Limits(evaluator.problem, simulation.shapes, evaluator.device)
     evaluator.traits = Traits(limits)
     values = limits.stack(inputs | sample.outputs)
+    values = torch.nn.functional.pad(values, (len(owner) - values.shape[1], 0), value=math.nan)
     _calibrate(limits, values)
     if not simulation.random and gate.remaining >= 4:
         at = values.isfinite().sum(0).argmax()[None]
@@ -118,7 +131,7 @@ def _give_up(gate: Gate, count: int) -> Tensor:
     return gate.parameters.new_full((gate.limits.size, count), math.nan)
 
 
-def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> Tensor:
     evaluator, free, guard = gate.evaluator, gate.space.free, Guard(gate.evaluator.device)
     parameters = take(gate.parameters, owner)
     gate.count(owner, torch.ones_like(owner))
@@ -135,8 +148,11 @@ def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, 
         values = limits.stack(named)
         _calibrate(limits, values.detach())
         functions = limits.judge(values).functions
+        for name in evaluator.problem.linear if len(free) else ():
+            _check_linear(name, values[limits.rows[name].start : limits.rows[name].stop], leaf, traced)
         if len(free) and limits.nonlinear < limits.count:
-            traits.slopes = _linear_slopes(limits, functions[1 + limits.nonlinear :], leaf, traced)
+            slopes = differentiate(functions[1 + limits.nonlinear :], leaf)[0]
+            traits.slopes = slopes.nan_to_num(math.nan, math.nan, math.nan).nanmedian(2).values.nan_to_num()
         if len(free) and not evaluator.compiled:
             _inspect_curvature(traits, functions[: 1 + limits.nonlinear], leaf)
         values = values.detach()
@@ -147,7 +163,7 @@ def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor, 
             if guard.may_cut and len(free) and not evaluator.compiled:
                 gate.count(owner[at], torch.full_like(at, 2))
                 _check_gradients(evaluator, x, parameters, functions, leaf, at)
-    return x, owner, values
+    return values
 
 
 def _check_rows(evaluator: Evaluator, x: Tensor, parameters: Tensor, values: Tensor) -> None:
@@ -181,25 +197,21 @@ def _check_gradients(
         )
 
 
-def _linear_slopes(limits: Limits, residuals: Tensor, leaf: Tensor, parameters: Tensor) -> Tensor:
-    """The Jacobian of the rows that are claimed to be linear, once the claim is checked."""
-    slopes = differentiate(residuals, leaf)[0].nan_to_num(math.nan, math.nan, math.nan)
-    typical = slopes.nanmedian(2).values.nan_to_num()
-    varies = ((slopes - typical[..., None]).abs() > 1e-6 * typical.abs()[..., None] + 1e-300).flatten(1).any(1)
-    names = {limits.sides[limits.nonlinear + row].name for row in varies.nonzero()[:, 0].tolist()}
-    if not names and residuals.requires_grad:
+def _check_linear(name: str, output: Tensor, leaf: Tensor, parameters: Tensor) -> None:
+    """A random mix of its elements must have one gradient everywhere, which nothing changes."""
+    if not output.requires_grad:
+        return
+    mix = _noise(leaf, (len(output), 1), 2).expand_as(output)
+    (gradient,) = torch.autograd.grad(output, leaf, mix, create_graph=True, materialize_grads=True)
+    typical = gradient.nanmedian(1, keepdim=True).values
+    varies = ((gradient - typical).abs() > 1e-6 * typical.abs()).any()
+    if gradient.requires_grad:
         # Coefficients that depend on a parameter look constant while only one instance is in sight.
-        weights = _noise(leaf, residuals.shape, 2)
-        (gradient,) = torch.autograd.grad(residuals, leaf, weights, create_graph=True, materialize_grads=True)
-        if gradient.requires_grad:
-            mixed = (gradient * _noise(leaf, leaf.shape, 3)).sum()
-            found = torch.autograd.grad(mixed, [leaf, parameters], retain_graph=True, materialize_grads=True)
-            names = set(limits.problem.linear) if any(part.nan_to_num().any() for part in found) else names
-    if names:
-        raise ValueError(
-            f"linear= names {sorted(names)}, but a coefficient there changes with the variables or parameters"
-        )
-    return typical
+        mixed = (gradient * _noise(leaf, leaf.shape, 3)).sum()
+        for part in torch.autograd.grad(mixed, [leaf, parameters], retain_graph=True, materialize_grads=True):
+            varies |= part.nan_to_num().any()
+    if varies:
+        raise ValueError(f"linear= names {name!r}, but a coefficient there changes with the variables or parameters")
 
 
 def _inspect_curvature(traits: Traits, functions: Tensor, leaf: Tensor) -> None:

@@ -107,8 +107,15 @@ class Graph:
 
     def slope(self, a: Term, variable: int) -> Term:
         """The derivative with respect to the input at position `variable`."""
-        if (a.node, variable) not in self._slopes:
-            self._slopes[a.node, variable] = self._differentiate(a.node, variable)
+        # Arguments first, without recursion, since a formula can be deeper than Python's stack.
+        waiting = [a.node]
+        while waiting:
+            if (waiting[-1], variable) in self._slopes:
+                waiting.pop()
+            elif missing := [node for node in self.nodes[waiting[-1]][2:] if (node, variable) not in self._slopes]:
+                waiting += missing
+            else:
+                self._slopes[waiting[-1], variable] = self._differentiate(waiting[-1], variable)
         return self.scale(self._slopes[a.node, variable], a.factor)
 
     def _differentiate(self, node: int, variable: int) -> Term:
@@ -116,7 +123,7 @@ class Graph:
         if operation in ("one", "input", "gt", "ge"):
             return constant(operation == "input" and setting == variable)
         arguments = [Term(1.0, argument) for argument in nodes]
-        slopes = [self.slope(argument, variable) for argument in arguments]
+        slopes = [self._slopes[argument, variable] for argument in nodes]
         if not any(slope.factor for slope in slopes):
             return ZERO
         match operation:
@@ -168,7 +175,7 @@ class Program:
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor:
         slots: list[Any] = [None] * self.size
-        slots[ONE] = torch.ones_like(inputs[0])
+        slots[ONE] = torch.ones_like(inputs[0], dtype=torch.float64)
         for node, position in self.inputs:
             slots[node] = inputs[position]
         read = slots.__getitem__

@@ -25,8 +25,11 @@ MAX_OPERATIONS = 400
 Formula = Term | list[Term]  # of a tensor (n,) or (n, k)
 
 
-def _power(g: Graph, a: Term, b: Term) -> Term:
-    return g.call("exp", g.mul(b, g.call("log", a))) if b.node else g.power(a, b.factor)
+def _power(g: Graph, a: Term, b: Term) -> Term | None:
+    if not b.node:
+        return g.power(a, b.factor)
+    # Through the logarithm, which only a base that is sure to be positive allows.
+    return g.call("exp", g.scale(b, math.log(a.factor))) if not a.node and a.factor > 0 else None
 
 
 def _maximum(g: Graph, a: Term, b: Term) -> Term:
@@ -41,7 +44,7 @@ def _call(name: str) -> Callable[..., Term]:
     return lambda g, *arguments: g.call(name, *arguments)
 
 
-RULES: dict[str, Callable[..., Term]] = {
+RULES: dict[str, Callable[..., Term | None]] = {
     **{name: _call(name) for name in [*SLOPES, "gt", "ge", "where"]},
     **dict.fromkeys(["add", "radd"], Graph.add),
     **dict.fromkeys(["mul", "rmul"], Graph.mul),
@@ -72,7 +75,7 @@ class Recorder(TorchFunctionMode):
         self.sound = True
         self._inputs = 0
         self._formulas: dict[int, Formula] = {}
-        self._alive: list[Tensor] = []  # so that no id is reused
+        self._versions: list[tuple[Tensor, int]] = []  # which also keeps any id from being reused
 
     def watch(self, inputs: dict[str, Tensor]) -> None:
         """Declares the inputs, numbered as `input_elements` lists them."""
@@ -84,17 +87,17 @@ class Recorder(TorchFunctionMode):
 
     def _bind(self, tensor: Tensor, formula: Formula) -> None:
         self._formulas[id(tensor)] = formula
-        self._alive.append(tensor)
+        self._versions.append((tensor, tensor._version))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = function_name(func)
-        if name in ESCAPES or name == "__setitem__" or (name.endswith("_") and not name.endswith("__")):
-            # A branch on values, or a write in place, could make the formula hold for these rows only.
-            self.sound &= name in ESCAPES and not any(id(t) in self._formulas for t in tensors_in(args))
-            self.sound &= name != "__bool__"
+        # A branch on values could make the formula hold for these rows only.
+        if name == "__bool__" or (name in ESCAPES and any(id(tensor) in self._formulas for tensor in tensors_in(args))):
+            self.sound = False
         elif self.sound and len(self.graph.nodes) < MAX_OPERATIONS + self._inputs:
-            self._follow(name.strip("_"), args, kwargs or {}, result)
+            swapped = func is Tensor.where and len(args) == 3
+            self._follow(name.strip("_"), (args[1], args[0], args[2]) if swapped else args, kwargs or {}, result)
         return result
 
     def _follow(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
@@ -109,10 +112,17 @@ class Recorder(TorchFunctionMode):
                 self._bind(tensor, term)
         elif name == "stack" and on_last_axis and (terms := self._terms(args[0])):
             self._bind(result, terms)
-        elif name in RULES and not kwargs and isinstance(result, Tensor) and (terms := self._terms(args)):
-            self._bind(result, RULES[name](self.graph, *terms))
+        elif name == "clone" and first is not None:
+            self._bind(result, first)
+        elif name in RULES and not kwargs and id(result) not in self._formulas and isinstance(result, Tensor):
+            terms = self._terms(args[:1], torch.bool) if name == "where" else []
+            rest = self._terms(args[name == "where" :])
+            if terms is not None and rest and (formula := RULES[name](self.graph, *terms, *rest)):
+                self._bind(result, formula)
 
-    def _terms(self, arguments: Any) -> list[Term] | None:
+    def _terms(self, arguments: Any, dtype: torch.dtype = torch.float64) -> list[Term] | None:
+        if any(tensor.dtype != dtype for tensor in tensors_in(arguments)):
+            return None
         terms = [constant(a) if isinstance(a, int | float) else self._formulas.get(id(a)) for a in arguments]
         scalars = [term for term in terms if isinstance(term, Term)]
         return scalars if len(scalars) == len(terms) else None
@@ -125,7 +135,8 @@ class Recorder(TorchFunctionMode):
             terms |= zip(rows, formula if isinstance(formula, list) else [formula])
         sides = limits.sides[: limits.nonlinear]
         needed = {limits.objective_row, *(s.value for s in sides), *(s.end for s in sides)} - {None}
-        if not self.sound or not needed <= terms.keys():
+        rewritten = any(tensor._version != version for tensor, version in self._versions)
+        if not self.sound or rewritten or not needed <= terms.keys():
             return None
         graph = self.graph
         functions = [graph.scale(terms[limits.objective_row], limits.problem.sign)]

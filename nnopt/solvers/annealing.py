@@ -106,7 +106,9 @@ class Annealing:
         x = space.from_unit(random.uniform(space.size, count).flatten(1)).view(-1, count, size)
         x[:, 0] = first
         chains = Chains(gate, x, Moves(space, self.moves == "rich", self.step_size), proposals, random)
-        steps = _steps(space.size) * (4 if count * proposals >= 16 and not len(space.free) else 1)
+        steps = _steps(space.size)
+        if count * proposals >= 16 and not len(space.free):  # no refinement can make up for a short search here
+            steps = max(steps, min(30_000, max(2000, 300 * space.size)))
         effort = Effort(gate, self.steps, 2**62 if self.cooling else steps)
         ends = self.cooling or self.final_temperature or len(space.free)
         schedule = self.schedule or ("geometric" if ends else "adaptive")

@@ -31,8 +31,8 @@ def minimize_or_restore(
     at = (blocked & worth_restoring() if worth_restoring else blocked).nonzero()[:, 0]
     if not len(at):
         return outcome
-    restored, violation, settled = yield from _least_violation(structure, _subset(expand, at), outcome.x[:, at])
-    outcome.x[:, at], outcome.blocked[at] = restored, settled & (violation > 1e-6)
+    restored, blocked = yield from _least_violation(structure, _subset(expand, at), outcome.x[:, at])
+    outcome.x[:, at], outcome.blocked[at] = restored, blocked
     if len(at := at[~outcome.blocked[at]]):
         second = yield from minimize(structure, _subset(expand, at), outcome.x[:, at], COLD / 10, 15)
         for whole, part in zip(outcome[:-1], second):
@@ -44,8 +44,11 @@ def _subset(expand: Expand, at: Tensor) -> Expand:
     return lambda x, rows, weights: expand(x, at[rows], weights)
 
 
-def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[tuple[Tensor, Tensor, Tensor]]:
-    """Minimizes t subject to residual / scale ≤ t, with t in units of the violation at the start."""
+def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[tuple[Tensor, Tensor]]:
+    """Minimizes t subject to residual / scale ≤ t, with t in units of the violation at the start.
+
+    Returns where that ends, and whether a violation is left there.
+    """
     size, count = x.shape
     first = expand(x, torch.arange(count, device=x.device), None).found
     limited, nonlinear = len(first.residuals), structure.nonlinear
@@ -93,4 +96,5 @@ def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[t
         enough=1.0,
     )
     outcome = yield from minimize(worst, expand_worst, extended(x, 1.1), COLD / 3, 3)
-    return outcome.x[:size], outcome.x[size] * first.violation * (outcome.x[size] > 1e-6), outcome.converged
+    left = outcome.x[size].minimum(outcome.rank - 1)
+    return outcome.x[:size], outcome.converged & (left > 1e-6) & (left * first.violation > 1e-6)

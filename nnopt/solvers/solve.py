@@ -69,6 +69,9 @@ def solve(
         solver.check(problem)
     with evaluating(problem, device) as evaluator:
         batch = read_batch(problem, device, parameters, start, seed)
+        if not len(batch.seeds) and not evaluator.simulation:  # an empty batch still names its outputs
+            nominal = evaluator.parameter_space.nominal
+            open_gate(Gate(evaluator, nominal, batch.seeds.new_zeros(1), budget=1), evaluator.space.nominal)
         finished, solver = solve_batch(evaluator, solver, batch, refine, allowance, callback)
         extrapolated = torch.zeros_like(batch.seeds, dtype=torch.bool)
         return assemble(evaluator, batch, finished, extrapolated, describe(solver or Local()), allowance)

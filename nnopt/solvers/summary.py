@@ -27,7 +27,7 @@ def _batch(result: "Result") -> list[str]:
     statuses = [f"{int((result.status == status).sum()):,} {status.name}" for status in sorted(set(result.status))]
     lines = [
         f"{len(feasible):,} of {count:,} instances are feasible ({', '.join(statuses)})",
-        f"{result.solver}, {result.evaluations.double().mean():,.1f} evaluations each, {result.seconds:.3g} s",
+        f"{result.solver}, {result.evaluations.sum() / max(count, 1):,.1f} evaluations each, {result.seconds:.3g} s",
     ]
     if len(feasible) and result._limits:
         ends = f"{feasible.min():.9g} to {feasible.max():.9g}, median {feasible.median():.9g}"
@@ -97,7 +97,7 @@ def _against_limit(result: "Result", limits: Limits, found: Evaluation, rows: li
     binding = excess > -BINDING * size
     if not binding.any():
         return label, f"{note}, {-excess[worst]:.3g} to spare", False
-    note += ", binds" + (f" in {int(binding.sum())} places" if label else "")
+    note += ", binds" + (f" in {int(binding.sum())} places" if label else " at both ends" * int(binding.sum() > 1))
     if result._multipliers is not None and max(rows) < len(result._multipliers) and not side.equality:
         # To first order, the gain is the Lagrange multiplier times the change in the limit.
         change = 0.01 * ends.abs().where(ends != 0, typical)
