@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-import torch
 
 import nnopt
 from experiments import peers
@@ -86,11 +85,9 @@ def main(config, size, report):
             name in (*EXACT, "ibeam", "welded_beam")
         )
         for method in methods:
-            torch.set_num_threads(2)
             predictor, training = timed(
                 lambda: nnopt.train(problem, method, samples=samples, seconds=size.training_seconds)
             )
-            torch.set_num_threads(1)
             for refine in (False, True):
                 result, seconds = timed(lambda: predictor.predict(parameters, refine=refine), 3)
                 rows.append(row(type(method).__name__, refine, [result], seconds) | {"training": duration(training)})

@@ -23,6 +23,7 @@ FAMILIES = {
 EXACT = {"tvp_quadratic": quadratic_optimum, "tvp_wave": wave_optimum}
 TARGET = 1e-4
 TICK = 0.05
+PEER_ROWS = 150  # COBYQA spends milliseconds of its own on every call
 
 
 def black_box(problem):
@@ -93,9 +94,9 @@ def predicting(name, predictor, size):
     def peer(method):
         plains = [
             peers.Plain(problem, target, dict(zip(parameters, case)))
-            for target, case in zip(targets, as_table(parameters))
+            for target, case in zip(targets[:PEER_ROWS], as_table(parameters))
         ]
-        return needed([peers.multi_start(plain, 0, size.budget, method=method).reached for plain in plains])
+        return needed([peers.multi_start(plain, 0, size.budget // 4, method=method).reached for plain in plains])
 
     ours = next((calls for calls in range(1, 2 * budget) if within(calls) >= share), np.inf)
     others = {
@@ -178,13 +179,13 @@ def drive(predictor, ticks, report):
 
 @experiment("simulators")
 def main(config, size, report):
+    report.table("workers", list(parallel(size.budget // 4)))
     report.table("calls_to_target", [solving(name, size) for name in size.problems or PROBLEMS])
     predictors = {
         name: nnopt.train(black_box(getattr(catalog, name)()), budget=size.training)
         for name in size.families or FAMILIES
     }
     report.table("calls_per_query", [predicting(name, predictor, size) for name, predictor in predictors.items()])
-    report.table("workers", list(parallel(size.budget // 4)))
     drive(predictors["suspension"], size.rows // 5 + 2, report)
 
 

@@ -128,6 +128,8 @@ def test_train_predict_and_export(run, tmp_path):
     ("line", "message"),
     [
         ("solv problem=ibeam", "did you mean 'solve'"),
+        ("solve problem=mine.py", "problem=python problem.path=mine.py"),
+        ("solve problem=ibeam --input a.csv", "as in input=VALUE"),
         ("solve", "must specify 'problem'"),
         ("solve problem=ibeem", "Could not find 'problem/ibeem'"),
         ("solve problem=ibeam budgt=3", "did you mean 'budget'"),

@@ -277,3 +277,40 @@ def test_an_infinite_output_meets_an_open_end():
     problem = Problem(model, variables={"x": (1, 2)}, parameters={"load": (0, 1)}, minimize="f", limits=limits)
     result = solve(problem, parameters={"load": 0})
     assert result.feasible and float(result.objective) == pytest.approx(1)
+
+
+def test_switches_that_leave_their_variables_no_room():
+    """Unit commitment: a unit that is off must give exactly 0."""
+    least, most = torch.tensor([[100.0, 80, 50, 30], [400, 300, 200, 120]])
+    fixed, price = torch.tensor([[900.0, 700, 400, 300], [10, 11, 13, 15]])
+
+    def model(on, power):
+        cost = (on * fixed + price * power).sum(-1)
+        return {"cost": cost, "supply": power.sum(-1), "over": power - on * most, "under": on * least - power}
+
+    problem = Problem(
+        model,
+        variables={"on": nnopt.Integer(0, 1, size=4), "power": Real(0, most)},
+        parameters={"demand": (0, 1000)},
+        minimize="cost",
+        limits={"supply": ("demand", "demand"), "over": (None, 0), "under": (None, 0)},
+    )
+    result = solve(problem, parameters={"demand": [40, 139.6, 215.87, 450]})
+    assert result.objective.tolist() == pytest.approx([900, 2214.8, 3058.7, 5950]) and set(result.status) == {
+        Status.CONVERGED
+    }
+
+
+def test_haverlys_pooling_problem():
+    def model(a, b, px, py, cx, cy, q):
+        return {
+            "profit": 9 * (px + cx) + 15 * (py + cy) - 6 * a - 16 * b - 10 * (cx + cy),
+            "balance": torch.stack([a + b - px - py, q * (px + py) - 3 * a - b], -1),
+            "sulfur": torch.stack([q * px + 2 * cx - 2.5 * (px + cx), q * py + 2 * cy - 1.5 * (py + cy)], -1),
+            "sold": torch.stack([px + cx, py + cy], -1),
+        }
+
+    variables = dict.fromkeys(["a", "b", "px", "py", "cx", "cy"], (0, 800)) | {"q": (1, 3)}
+    limits = {"balance": (0, 0), "sulfur": (None, 0), "sold": (None, [600, 200])}
+    result = solve(Problem(model, variables=variables, maximize="profit", limits=limits), seed=range(10))
+    assert result.objective.tolist() == pytest.approx([600] * 10)

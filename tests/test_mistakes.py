@@ -52,7 +52,7 @@ MISTAKES = {
     "limit 'area' must be \\(low, high\\)": lambda: problem(limits={"area": 3}),
     "must have 1 or 3 elements": lambda: solve(problem(limits={"v": (None, [1, 2])})),
     "signature: 'w'": lambda: problem(lambda x, w: x),
-    "must have shape .* not x.sum\\(\\)": lambda: solve(problem(lambda x, v: v.sum())),
+    "must have shape .* x.sum\\(\\)": lambda: solve(problem(lambda x, v: v.sum())),
     "objective 'cost' must have shape \\(N,\\)": lambda: solve(problem(lambda x, v: v)),
     "mixes rows": lambda: solve(problem(lambda x, v: x + v.sum())),
     "or is random": lambda: solve(problem(lambda x, v: x + torch.rand_like(x))),
@@ -81,6 +81,8 @@ MISTAKES = {
         Problem(lambda tour: tour[:, 0], variables={"tour": Permutation(3)}), nnopt.Policy()
     ),
     "solver must be Policy\\(\\)": lambda: solve(BEAM, "policy"),
+    "add the parentheses": lambda: solve(BEAM, nnopt.Cuckoo),
+    "parameters=": lambda: solve(BEAM, {"load": 1}),
     "budget must be at least 1": lambda: solve(BEAM, budget=0),
     "seconds must be positive": lambda: solve(BEAM, seconds=-1),
     "seed must be a whole number": lambda: solve(BEAM, seed=1.5),

@@ -274,6 +274,7 @@ def test_onnx_verdicts_are_the_models(beam_predictor, tmp_path):
     ("problem", "method"),
     [
         (circle(True), QUICK),
+        (rebuilt(circle(True), linear=()), QUICK),
         (two_wells(), QUICK),
         (catalog.tvp_parabola(), CenterBoundary(samples=300, iterations=9)),
     ],
@@ -308,5 +309,5 @@ def test_a_costly_equality_is_not_cheated_on():
 
     variables = {"x": Real(0.5, 3, size=2)}
     problem = Problem(model, variables=variables, parameters={"p": (1, 2)}, minimize="f", limits={"size": (1, 1)})
-    report = train(problem, MultiHead(steps=1000, labels=500)).report
+    report = train(problem, MultiHead(steps=1000, labels=500, learn_from="both")).report
     assert report.raw.mean_gap < 1e-3 and report.raw.feasible_share == report.refined.feasible_share == 1

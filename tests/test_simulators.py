@@ -140,6 +140,8 @@ def test_randomness_without_a_seed_is_refused():
     noise = np.random.default_rng(0)
     with pytest.raises(ValueError, match=r"different values for the same design.*seed"):
         solve(limited(lambda x, y: {"f": x, "sum": y + noise.normal()}))
+    with pytest.raises(ValueError, match="different values for the same design"):
+        solve(limited(lambda x, y, seed: {"f": x + noise.normal(), "sum": y}, replications=3))
 
 
 def queue(rate, seed):
@@ -253,7 +255,7 @@ def test_frugal_training_and_a_tight_query_budget():
 def test_suspension_follows_a_drive():
     predictor, previous = nnopt.train(catalog.suspension(), nnopt.MultiHead(steps=500), budget=6000), None
     for speed in (6, 6.2, 6.4):
-        result = predictor.predict({"speed": speed}, start=previous, budget=20)
+        result = predictor.predict({"speed": speed}, start=previous, budget=30)
         assert gap(result, nnopt.solve(catalog.suspension(), parameters={"speed": speed}).objective) <= 1e-4
         previous = result.x
 

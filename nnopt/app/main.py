@@ -72,6 +72,9 @@ def _launch(words: list[str]) -> int:
     words.remove(command)
     # Hydra's parser takes flags only on one side of the overrides.
     flags = [word for word in words if not _key(word)]
+    for flag in flags:
+        if flag.startswith("--") and (key := flag[2:].partition("=")[0]) in [*_defaults(), *OPEN_KEYS]:
+            raise ValueError(f"settings are written without dashes, as in {key}=VALUE")
     overrides = [_opened(word) for word in _resumed([word for word in words if _key(word)])]
     sys.argv[1:] = [f"command={command}", *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here rather than to Hydra's printer
@@ -108,6 +111,8 @@ def _key(word: str) -> str:
 
 def _opened(word: str) -> str:
     key = _key(word)
+    if key == "problem" and (kind := {".py": "python", ".yaml": "truss"}.get(Path(word).suffix)):
+        raise ValueError(f"to use a file, write: problem={kind} problem.path={word.partition('=')[2]}")
     if "." in key and key.split(".")[0] in OPEN_KEYS and word[0] != "~":
         return "++" + word.lstrip("+")
     if key.isidentifier() and key not in (known := [*_defaults(), *OPEN_KEYS[:3]]):

@@ -15,16 +15,20 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from nnopt.files import replacing
+from nnopt.prediction.networks import Networks
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
 from nnopt.problem.evaluator import Evaluator, Traits
+from nnopt.problem.gate import Gate
 from nnopt.problem.guard import function_name
 from nnopt.problem.limits import Limits
+from nnopt.problem.slopes import linearize
 from nnopt.problem.tracing import RULES
 from nnopt.solvers.run import evaluating
 
 # The shares of a head's retreat at which the graph tries a design. If none is feasible, it gives the first.
 RETREATS = torch.tensor([1.0, 0.2, 0.0], dtype=torch.float32)[:, None, None]
+MAX_EQUALITIES, EQUALITY_ROUNDS = 6, 3
 UNFIT = torch.tensor(1e300, dtype=torch.float64)
 ARITHMETIC = {*RULES, "clamp", "clamp_min", "clamp_max"}
 
@@ -49,9 +53,12 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
     with evaluating(problem, device) as evaluator:
         space, domain, limits = evaluator.space, networks.domain, Limits(problem, old.outputs, device)
         limits.calibrate(old.typical.cpu(), old.spread)
-        evaluator.traits = Traits(limits, guarded=saved.traits.guarded)
-        shares = torch.rand(len(domain.low), 7, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        linear = None if saved.traits.slopes is None else saved.traits.slopes.cpu()
+        evaluator.traits = Traits(limits, guarded=saved.traits.guarded, slopes=linear)
+        shares = torch.rand(len(domain.low), 200, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
+
+        slopes = _equality_slopes(evaluator, networks, example[:8].T)
 
         def verified(parameters: Tensor) -> tuple[Tensor, Tensor]:
             """The best of every head's design and of points along its retreat, all in one call of the model."""
@@ -63,6 +70,9 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
             tiled = parameters.repeat(1, count)
             x = networks.designs(space, unit.flatten(1), tiled)
             with _DoubleScalars():
+                if slopes is not None:
+                    for _ in range(EQUALITY_ROUNDS):
+                        x = _onto_equalities(evaluator, slopes, x, tiled)
                 inputs, found = evaluator.named(x, tiled)
                 score = _score(limits, limits.stack(inputs | found))
             lowest, best = score.unflatten(0, (count, -1)).min(0)
@@ -81,16 +91,47 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
                 obstacle = (
                     f"one that ONNX cannot express ({str(error.__cause__ or error).strip().splitlines()[0][:200]})"
                 )
-        note = "It gives `x`, and `feasible` as verified by the model inside the graph."
         if model is None:
-            model = _convert(candidates, example, ["candidates"])
+            model, share = _convert(candidates, example, ["candidates"]), 0.0
             note = f"It gives only the raw, unverified `candidates`, because the model is {obstacle}."
+        else:
+            share = float(verified(example.T)[1].double().mean())
+            note = f"It gives `x`, and the model's verdict `feasible`, true for {share:.0%} of random cases."
         model.doc_string = note
         with replacing(path) as temporary:
             temporary.write_bytes(model.SerializeToString())
-        if len(model.graph.output) == 1:
+        if share < 0.5:
             warnings.warn(f"{path}: {note}", stacklevel=3)
         return note
+
+
+def _equality_slopes(evaluator: Evaluator, networks: Networks, parameters: Tensor) -> Tensor | None:
+    """The equalities' Jacobian (E, D) at typical designs, if there are few enough to repair in the graph."""
+    limits, space = evaluator.traits.limits, evaluator.space
+    if evaluator.simulation or not len(space.free) or not 0 < limits.equality.sum() <= MAX_EQUALITIES:
+        return None
+    gate = Gate(evaluator, parameters, torch.zeros(parameters.shape[1], dtype=torch.int64))
+    jacobian = linearize(gate, networks.proposals(space, parameters), None)[1][1:][limits.equality[:, 0]]
+    return jacobian.new_zeros(len(jacobian), space.size).index_copy_(1, space.free, jacobian.nanmean(2))
+
+
+def _onto_equalities(evaluator: Evaluator, slopes: Tensor, x: Tensor, parameters: Tensor) -> Tensor:
+    """One step that is exact for linear equalities. Each variable moves in proportion to the room that it has."""
+    limits, space = evaluator.traits.limits, evaluator.space
+    inputs, outputs = evaluator.named(x, parameters)
+    residuals, _ = limits.measure(limits.stack(inputs | outputs))
+    room = ((x - space.low) * (space.high - x) / space.width.clamp(min=1e-30) + 1e-9 * space.width).sqrt()
+    rows = [
+        (slope[:, None] * room, residuals[i])
+        for slope, i in zip(slopes, (i for i, side in enumerate(limits.sides) if side.equality))
+    ]
+    while rows:  # Gram–Schmidt, since ONNX has no linear solve
+        (row, residual), *rows = rows
+        dual = row / (row * row).sum(0).clamp(min=1e-30)
+        x = x - room * dual * residual
+        overlaps = [(other * dual).sum(0) for other, _ in rows]
+        rows = [(other - overlap * row, left - overlap * residual) for (other, left), overlap in zip(rows, overlaps)]
+    return x.clamp(space.low, space.high)
 
 
 def _score(limits: Limits, values: Tensor) -> Tensor:

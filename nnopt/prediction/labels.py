@@ -19,6 +19,7 @@ from nnopt.solvers.descent import descend
 from nnopt.solvers.interior import COLD
 from nnopt.solvers.local import Local, spread
 from nnopt.solvers.loop import Callback, Loop, Metrics, Progress, Steps
+from nnopt.solvers.result import Status
 from nnopt.solvers.run import Allowance, Batch, Finished, chunk_size, run_chunks
 from nnopt.solvers.solve import Solver, solve_batch
 from nnopt.solvers.streams import Streams
@@ -33,6 +34,7 @@ class Labels(NamedTuple):
     values: Tensor  # (V, n)
     rank: Tensor  # the objective to minimize, where feasible
     evaluations: Tensor
+    cut_short: Tensor  # by the budget or the deadline
 
     @property
     def size(self) -> int:
@@ -121,6 +123,7 @@ class Labeler:
             answer.best[2 + size :],
             answer.best[0],
             answer.evaluations,
+            (answer.status == Status.BUDGET) | (answer.status == Status.DEADLINE),
         )
 
     @property
@@ -203,7 +206,7 @@ class Labeler:
         `each` is a first guess at the calls that one label takes.
         """
         done: Labels | None = None
-        first, portion, rate = 0, 64, 0.0
+        first, portion, rate = 0, 8 if self.evaluator.simulation else 64, 0.0
         limited = self.allowance.budget < math.inf or self.allowance.deadline < math.inf
         while first < parameters.shape[1] and (done is None or self.spent() < until):
             left = max(1e-9, until - self.spent())

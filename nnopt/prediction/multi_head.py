@@ -86,7 +86,10 @@ class MultiHead:
         layers = self.layers if self.layers is not None else (128,) * 3 if roomy and not costly else (96,) * 3
         step_work = 4e-4 + 3.5e-8 * sum(width**2 for width in layers) + 6e-6 * size
         direct_work = 6e-4 + 3e-6 * traits.footprint
-        useful = not costly and free > 0 and traits.limits.count > 0
+        # A penalty on an equality only adds noise, so any must be met by a projection that no bound spoils.
+        limits = traits.limits
+        exact = not limits.equalities and (not limits.linear_equalities or bool(evaluator.space.inside(pilot.x).all()))
+        useful = not costly and free > 0 and limits.count > 0 and exact
         affordable = labeler.allowance.budget > 2e6 and direct_work < 0.02
         learn_from = self.learn_from or ("both" if useful and affordable else "labels")
         steps = int(FIT_WORK / (step_work + direct_work * (1 - DIRECT_FROM) * (learn_from != "labels")))
@@ -97,10 +100,8 @@ class MultiHead:
         label_work = iteration * (60 if several else 8) * (30 if len(evaluator.space.stepped) else 1)
         count = 10**5 if costly else int(max(200, min(100_000 if several else 30_000, LABEL_WORK / label_work)))
         # With many parameters labels are soon overfitted, while unlabeled instances never repeat. But they
-        # lead astray unless each has one optimum, and any equalities are met by construction.
-        limits = traits.limits
-        exact = not limits.equalities and (not limits.linear_equalities or evaluator.space.inside(pilot.x).all())
-        safe = bool(exact and pilot.feasible.all()) and not several and evaluator.parameter_space.size > 12
+        # lead astray unless each has exactly one optimum.
+        safe = bool(pilot.feasible.all()) and not several and evaluator.parameter_space.size > 12
         unlabeled = learn_from == "objective" or (learn_from == "both" and safe)
         count = 0 if given else self.labels or (min(count, 4000) if unlabeled else count)
         steps = self.steps or min(steps, 6000 if costly else 24_000)

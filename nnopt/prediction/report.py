@@ -1,8 +1,8 @@
 """How good a predictor is, measured on parameter sets that it was not trained on."""
 
+import functools
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nnopt.prediction.labels import Labeler, Labels
 from nnopt.prediction.networks import Networks
-from nnopt.problem.batches import columns
+from nnopt.problem.batches import columns, either
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,9 @@ class Report:
 
     def __str__(self) -> str:
         if not self.solvable:
-            return "Not measured: training was cut short, or no held-out instance had a feasible design."
+            return (
+                "Not measured: training left no time or budget for it, or no held-out instance had a feasible design."
+            )
         header = (
             "",
             "feasible",
@@ -77,7 +79,7 @@ class Report:
             "evaluations",
         )
         lines = [
-            f"Measured on {self.instances:,} new instances, {self.solvable:,} of them solvable:",
+            f"On {self.instances:,} new instances, {self.solvable:,} of them solvable, against the best designs found:",
             _row(*header),
         ]
         for name, quality in (("raw", self.raw), ("refined", self.refined)):
@@ -116,26 +118,32 @@ def _time(seconds: float) -> str:
 def measure(labeler: Labeler, networks: Networks, parameters: Tensor, known: Labels | None) -> tuple[Report, Labels]:
     """The report, and the best designs that were found for `parameters`. `known` are the user's for them."""
 
-    def timed(run: Callable[[], Labels]) -> tuple[Labels, float]:
-        began = time.perf_counter()
-        labels = run()
-        return labels, (time.perf_counter() - began) / max(1, labels.size)
+    space, ways = labeler.evaluator.space, ("solver", "raw", "refined")
+    parts: dict[str, list[Labels]] = {way: [] for way in ways}
+    seconds = dict.fromkeys(ways, 0.0)
 
-    space, left = labeler.evaluator.space, 1 - labeler.spent()
-    until = 1 - 0.35 * left
-    solved, solver_seconds = timed(
-        lambda: labeler.in_portions(parameters, until, lambda part: labeler.solve(part, until), 60)
-    )
-    raw, raw_seconds = timed(lambda: labeler.predict(solved.parameters, 1 - 0.25 * left, networks, refine=False))
-    refined, refined_seconds = timed(lambda: labeler.predict(raw.parameters, 1, networks, refine=True))
-    first = torch.arange(refined.size, device=space.device)
-    best = solved = columns(solved, first)
-    raw = columns(raw, first)
+    def answer(part: Tensor) -> Labels:
+        """Each way answers the same instances. Those that any could not pay for in full are not reported on."""
+        for way in ("raw", "refined", "solver"):
+            began = time.perf_counter()
+            found = labeler.solve(part, 1) if way == "solver" else labeler.predict(part, 1, networks, way == "refined")
+            seconds[way] += time.perf_counter() - began
+            parts[way].append(found)
+            part = found.parameters
+        return found
+
+    count = labeler.in_portions(parameters, 1, answer, 200).size
+    first = torch.arange(count, device=space.device)
+    solved, raw, refined = (columns(functools.reduce(Labels.joined, parts[way]), first) for way in ways)
+    best = solved
     for other in (raw, refined, *([] if known is None else [columns(known, first)])):
-        best = Labels(*(torch.where(other.rank < best.rank, new, old) for new, old in zip(other, best)))
+        best = either(other.rank < best.rank, other, best)
+    everything, whole = best, ~(solved.cut_short | raw.cut_short | refined.cut_short)
+    best, solved, raw, refined = (labels.where(whole) for labels in (best, solved, raw, refined))
+    solver_seconds, raw_seconds, refined_seconds = (seconds[way] / max(1, count) for way in ways)
     optima = best.rank[best.feasible]
     if not len(optima):
-        return Report(instances=best.size), best
+        return Report(instances=best.size), everything
     scale = optima.abs().clamp(
         min=1
         if optima.min() * optima.max() <= 0 or optima.abs().median() < 1e-9 * labeler.evaluator.traits.limits.spread
@@ -175,4 +183,4 @@ def measure(labeler: Labeler, networks: Networks, parameters: Tensor, known: Lab
             "gap": gaps(raw),
         },
     )
-    return report, best
+    return report, everything

@@ -157,6 +157,6 @@ def _checked(name: str, value: Any, rows: int, shape: Any) -> Tensor:
         expected = f"({rows},) or ({rows}, k)" if shape is None else (rows, *shape)
         raise ValueError(
             f"the model's output {name!r} must have shape {expected}, one row for each design, but has shape "
-            f"{tuple(value.shape)}. Reduce over the last axis only: x.sum(-1), not x.sum()"
+            f"{tuple(value.shape)}. Keep the first axis: write x[:, 0] and x.sum(-1), not x[0] and x.sum()"
         )
     return value

@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-USE_SIMULATOR = "Use torch functions on whole batches (torch.where for `if`), or wrap it in nnopt.Simulator."
+USE_SIMULATOR = (
+    "Use torch functions on whole batches (torch.where for `if`, torch.tensor(array) for a NumPy constant), "
+    "or wrap the model in nnopt.Simulator."
+)
 
 # Ways for a value to leave PyTorch's sight.
 ESCAPES = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "numpy", "tolist"}
@@ -57,10 +60,14 @@ class Guard(TorchFunctionMode):
             in_place = name.endswith("_") and not name.endswith("__")
             args = (*args[:in_place], *self._cast(args[in_place:], promote))
             kwargs = {key: self._cast(value, promote) for key, value in kwargs.items()}
+        if name == "__float__":  # without its gradient, so that no warning comes before the error
+            args = (args[0].detach(),)
         try:
             result = self._forgive(name, args, kwargs) if name in FORGIVING else func(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
             if name not in ESCAPES:
+                if "must match the size" in str(error):
+                    error.add_note("Arguments have one row per design: scale a vector by a scalar as v * s[:, None].")
                 raise
             message = f"the model uses NumPy, `math`, .item() or `if` on a batch of tensors. {USE_SIMULATOR}"
             raise TypeError(message) from error

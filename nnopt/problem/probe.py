@@ -109,13 +109,13 @@ def _probe_simulator(gate: Gate, x: Tensor, owner: Tensor, first: Tensor) -> tup
     values = limits.stack(inputs | sample.outputs)
     values = torch.nn.functional.pad(values, (len(owner) - values.shape[1], 0), value=math.nan)
     _calibrate(limits, values)
-    if not simulation.random and gate.remaining >= 4:
+    if gate.remaining >= 4:
         at = values.isfinite().sum(0).argmax()[None]
-        again, _ = gate.simulate(x[:, at], owner[at], 1, "repeat")
+        again, _ = gate.simulate(x[:, at], owner[at], evaluator.replications, "repeat")
         if mismatch := limits.first_mismatch(values[:, at], again, 1e-9):
             raise ValueError(
                 f"the simulator gives different values for the same design ({mismatch}). A random simulator "
-                "must take a `seed` argument and draw all its random numbers from it"
+                "must take a `seed` argument and draw all its random numbers from it, as in np.random.default_rng(seed)"
             )
     return x, owner, values
 

@@ -39,6 +39,11 @@ def match_columns(header: Sequence[str], variables: Mapping[str, Real]) -> dict[
             matched[name] = present
         elif present:
             raise ValueError(f"the table has no column {wanted[name][positions.index(None)]!r}")
+        elif (similar := [title for title in spare if _resembles(title.rstrip("0123456789"), name)]) and len(
+            positions
+        ) > 1:
+            first, last = wanted[name][0], wanted[name][-1]
+            raise ValueError(f"the table has {similar[0]!r}, but {name!r} needs the columns {first!r} to {last!r}")
         elif similar := [title for title in spare if _resembles(title, name)]:
             raise ValueError(
                 f"the table has no column {wanted[name][0]!r}, but has {similar[0]!r}. Rename it to "

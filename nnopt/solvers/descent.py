@@ -80,11 +80,12 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
         return (lacking[owner[rows]] > 0) | (rank < best[owner[rows]])
 
     def worth_restoring() -> Tensor:
-        return (lacking > 0.6 * half if rivals else ~gate.feasible | (half <= 1))[owner]
+        return (lacking > 0.6 * half)[owner]
 
-    several = rivals and len(owner) > gate.size
+    # On curved equalities, how soon a start converges says too little about where the others are going.
+    several = rivals and len(owner) > gate.size and not limits.equalities
     outcome = yield from minimize_or_restore(
-        structure, expand, x[free], distance, cull if several else None, worth_restoring
+        structure, expand, x[free], distance, *((cull, worth_restoring) if several else ())
     )
     if len(at := (outcome.converged | outcome.blocked).nonzero()[:, 0]):
         rank = gate.evaluate(whole(take(outcome.x, at), at), owner[at]).rank.minimum(outcome.rank[at])

@@ -195,7 +195,8 @@ def _tick(structure: Structure, expand: Expand, state: State, rows: Tensor) -> t
         error=step.error,
         rank=found.rank,
     )
-    near = found.violation <= 100 * structure.tolerance
+    # The last step must be able to remove what violation is left. Limits that leave no interior can cut it short.
+    near = found.violation * (1.0001 - step.length) <= 0.01 * structure.tolerance
     converged = accepted & near & ((step.error <= 1) | (found.objective < structure.enough))
     fresh = State(primal, dual, step.primal, step.dual, step.barriers, penalties, torch.stack(new))
     if len(rejected := (~accepted).nonzero()[:, 0]):

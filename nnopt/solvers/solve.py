@@ -64,7 +64,10 @@ def solve(
     allowance, device = Allowance.read(budget, seconds), as_device(device)
     check_call(problem, callback)
     if not isinstance(solver, Solver | None):
-        raise TypeError(f"solver must be Policy(), Annealing(), Cuckoo(), Local() or None, got {solver!r:.80}")
+        hint = "; add the parentheses" * isinstance(solver, type) + "; did you mean parameters=?" * isinstance(
+            solver, dict
+        )
+        raise TypeError(f"solver must be Policy(), Annealing(), Cuckoo(), Local() or None, got {solver!r:.80}{hint}")
     if isinstance(solver, Policy):
         solver.check(problem)
     with evaluating(problem, device) as evaluator:

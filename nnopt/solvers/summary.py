@@ -103,7 +103,14 @@ def _against_limit(result: "Result", limits: Limits, found: Evaluation, rows: li
         change = 0.01 * ends.abs().where(ends != 0, typical)
         gain = (result._multipliers[rows] * change)[binding].sum()
         share = f" ({gain / result.objective.abs():.2%})" if gain < result.objective.abs() else ""
-        note += f"; relaxing it by {'1%' if ends[worst] else f'{change[worst]:.2g}'} gains about {gain:.3g}{share}"
+        # Where more binds than there are variables, the multipliers are not unique, and only bound the gain.
+        space = limits.problem.spaces(ends.device)[0]
+        free = int(((result._codes > space.low) & (result._codes < space.high))[space.free].sum())
+        unique = (found.residuals.abs() < 1e-2 * BINDING * limits.typical[limits.value_rows, None]).sum() <= free
+        if not unique and not share:
+            return label, note, False
+        amount = "1%" if ends[worst] else f"{change[worst]:.2g}"
+        note += f"; relaxing it by {amount} gains {'about' if unique else 'at most'} {gain:.3g}{share}"
     return label, note, False
 
 
