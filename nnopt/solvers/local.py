@@ -53,14 +53,15 @@ class Local:
             # Under a budget, a few starts that converge are worth more than many that do not.
             starts = int(max(1, min(self.starts, gate.remaining // 30)))
             before, owner = gate.best_rank.clone(), active.repeat(starts)
-            x = spread(space, starts, turn, random)
+            theirs = random.among(active)
+            x = spread(space, starts, turn, theirs)
             if starts == 1:  # one at a time, starts follow a sequence that fills the box evenly (Roberts's)
-                x = space.from_unit((offset + turn * strides) % 1)[:, None]
+                x = space.from_unit((offset[:, active] + turn * strides) % 1)[:, None]
             if turn == 0:
                 x[:, 0] = first
             elif space.size > 2 and starts > 1:
-                x[:, starts // 2 :] = yield from _hop(gate, x[:, starts // 2 :], active, turn, random)
-            rank = yield from descend(gate, take(x, active).flatten(1), owner, COLD, not space.any_discrete)
+                x[:, starts // 2 :] = yield from _hop(gate, x[:, starts // 2 :], active, turn, theirs)
+            rank = yield from descend(gate, x.flatten(1), owner, COLD, not space.any_discrete)
             if len(space.stepped):
                 yield from climb(gate, active, random)
             if turn + 1 == self.rounds:
@@ -102,7 +103,7 @@ def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) 
     """
     space, count = gate.space, fresh.shape[1]
     lots = random.uniform(space.size, count)
-    x = torch.where(lots > lots.amin(0) + 1 / space.size, gate.best_x[:, None], fresh)
+    x = torch.where(lots > lots.amin(0) + 1 / space.size, take(gate.best_x, active)[:, None], fresh)
     for rows in space.orders:
         x[rows] = fresh[rows]
     cheap = not gate.evaluator.simulation and gate.evaluator.traits.footprint < 2000
@@ -111,11 +112,11 @@ def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) 
     moves, owner = Moves(space, rich=True, step=0.5), active.repeat(PROPOSALS * count)
     rank = x.new_full((1, count, len(active)), math.inf)
     for _ in range(WALK):
-        neighbors = take(moves(x, PROPOSALS, random), active)
+        neighbors = moves(x, PROPOSALS, random)
         found = gate.evaluate(neighbors.flatten(1), owner)
         lowest, best = found.rank.view(PROPOSALS, count, -1).min(0, keepdim=True)
         chosen = neighbors.gather(1, best.expand(space.size, 1, -1, -1))[:, 0]
-        x[..., active], rank = torch.where(lowest < rank, chosen, x[..., active]), lowest.minimum(rank)
+        x, rank = torch.where(lowest < rank, chosen, x), lowest.minimum(rank)
         yield Step(found)
     return x
 

@@ -19,16 +19,16 @@ RANDOM_NEIGHBORS = 96
 def climb(gate: Gate, active: Tensor, random: Streams) -> Steps[None]:
     """From the best design of each `active` instance, until no neighbor is better."""
     space, costly = gate.space, gate.evaluator.simulation is not None
-    moves = Moves(space, rich=True, step=0.5, continuous=False)
     plain = [row for row in space.stepped.tolist() if not any(rows.start <= row < rows.stop for rows in space.orders)]
     unit_steps = torch.eye(space.size, dtype=torch.float64, device=active.device)[:, plain, None]
     count = len(space.stepped) - 1 if costly else RANDOM_NEIGHBORS
     if space.orders and not costly and not len(space.free):
         count = min(4096, space.size**2)
     while len(active := active[gate.can_afford(active)]):
-        x, before = gate.best_x[:, None], gate.best_rank.clone()
-        neighbors = torch.cat([x + unit_steps, x - unit_steps, moves(x, count, random)[:, :, 0]], 1)
-        neighbors, owner = _novel(gate, take(neighbors, active).flatten(1), active.repeat(neighbors.shape[1]))
+        x, before = take(gate.best_x, active)[:, None], gate.best_rank.clone()
+        moves = Moves(space, rich=True, step=0.5, continuous=False)
+        neighbors = torch.cat([x + unit_steps, x - unit_steps, moves(x, count, random.among(active))[:, :, 0]], 1)
+        neighbors, owner = _novel(gate, neighbors.flatten(1), active.repeat(neighbors.shape[1]))
         if len(owner):
             yield from descend(gate, neighbors, owner, COLD, rivals=False)
         improved = (gate.best_rank < before) & ~(gate.alike(before, gate.best_rank) & bool(len(space.free)))

@@ -27,7 +27,7 @@ def pattern_search(gate: Gate, owner: Tensor, random: Streams) -> Steps[None]:
     path = torch.zeros_like(basis[0])
     for turn in range(100 + 100 * min(size, 20)):
         x, before = take(gate.best_x, owner), gate.best_rank[owner]
-        mix = take(random.normal(size, count), owner).double()
+        mix = random.among(owner).normal(size, count).double()
         mix /= mix.square().sum(0).sqrt()
         directions = torch.einsum("ijn,jkn->ikn", basis, mix)
         if turn % 3 == 0:  # kinks and bounds often lie along the axes

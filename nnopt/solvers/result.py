@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from nnopt.problem.checks import Array
@@ -100,11 +99,10 @@ def plain(value: Any) -> Any:
     """As a JSON value. A number that is NaN or infinite becomes None."""
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
-    if isinstance(value, Tensor) and torch.isfinite(value).all():
-        return value.tolist()
-    if isinstance(value, Tensor | np.ndarray):
-        return plain(value.tolist())
-    if isinstance(value, list):
+    if isinstance(value, Tensor):
+        array = value.cpu().numpy()
+        return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
+    if isinstance(value, np.ndarray):
         return [plain(item) for item in value]
     if isinstance(value, Status):
         return value.name

@@ -4,6 +4,7 @@ One generator gives 32-bit words, and each seed maps them through its own biject
 multiply-add hashing). Every stream is then as good as the generator's, at one multiplication a number.
 """
 
+import copy
 import math
 
 import numpy as np
@@ -25,6 +26,12 @@ class Streams:
         self._generator = np.random.default_rng(0)
         self._words = self._factor[:0]
         self._permutations: dict[int, Tensor] = {}
+
+    def among(self, instances: Tensor) -> "Streams":
+        """The streams of only these instances, which go on from the same generator."""
+        part = copy.copy(self)
+        part._factor, part._offset, part._words = self._factor[instances], self._offset[instances], self._words[:0]
+        return part
 
     def _draw(self, shape: tuple[int, ...]) -> Tensor:
         """Whole numbers from −2²³ to 2²³ − 1, which float32 holds exactly."""
