@@ -132,6 +132,22 @@ def one_problem(name, seeds):
     }
 
 
+def crossover(counts):
+    """Where a batch overtakes a loop of single starts, each stopped by its own rule."""
+    problem, ipopt = catalog.ibeam(), peers.ipopt("ibeam")
+    for count in counts:
+        parameters = sample(problem, count)
+        table = as_table(parameters)
+        plains = [peers.Plain(problem, values=dict(zip(parameters, case))) for case in table]
+        works = {
+            "default `solve`": lambda: nnopt.solve(problem, parameters=parameters),
+            "`Local()`": lambda: nnopt.solve(problem, nnopt.Local(), parameters=parameters),
+            "SLSQP loop": lambda: [peers.descend(plain, np.full(4, 0.5), accuracy=1e-8) for plain in plains],
+            "IPOPT loop": lambda: ipopt.loop(table),
+        }
+        yield {"`ibeam` cases": count} | {name: duration(timed(work, 5)[1]) for name, work in works.items()}
+
+
 def throughput(size):
     problem, seeds, budget = catalog.rastrigin(), list(range(size.runs)), size.evaluations
 
@@ -264,6 +280,7 @@ def main(config, size, report):
     if config.device == "cuda":
         rows += on_gpu(100 * size.instances, size)
     report.table("speed", rows)
+    report.table("crossover", list(crossover(size.crossover)))
     report.table("scale", list(scale(size, report.folder)))
     report.table("design_problems", [entry | {key: duration(entry[key]) for key in means} for entry in problems])
 

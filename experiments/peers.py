@@ -186,7 +186,7 @@ def evolve(plain, seed, budget, **settings):
     return plain
 
 
-def descend(plain, start, method="SLSQP", exact=False, budget=10**6):
+def descend(plain, start, method="SLSQP", exact=False, budget=10**6, accuracy=1e-13):
     """One start of SLSQP or COBYQA, on the unit box with a scaled objective. No design is evaluated twice.
 
     With `exact`, derivatives come from autograd; else SLSQP takes differences. An integer is relaxed.
@@ -217,7 +217,7 @@ def descend(plain, start, method="SLSQP", exact=False, budget=10**6):
             method=method,
             bounds=[(0, 1)] * len(start),
             constraints=[limit] if len(first) > 1 else [],
-            options={"ftol": 1e-13, "maxiter": 300}
+            options={"ftol": accuracy, "maxiter": 300}
             if method == "SLSQP"
             else {"initial_tr_radius": 0.25, "final_tr_radius": 1e-9},
         )

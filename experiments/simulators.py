@@ -139,12 +139,15 @@ def parallel(budget):
 
 
 def drive(predictor, ticks, report):
-    """Payload, speed and road change at every tick, and each answer is due within the tick."""
+    """Payload, speed and road change at every tick, and each answer is due within the tick.
+
+    A step that has begun is finished, so the deadline that `predict` gets leaves room for one.
+    """
     t = np.linspace(0, 1, ticks)
     road = {"payload": 40 + 90 * t, "speed": 9 + 4 * np.sin(9 * t), "bump": 0.055 + 0.02 * np.cos(14 * t)}
     results, previous = [], None
     for case in as_table(road):
-        results.append(predictor.predict(dict(zip(road, case)), start=previous, seconds=TICK))
+        results.append(predictor.predict(dict(zip(road, case)), start=previous, seconds=0.9 * TICK))
         previous = results[-1].x
     best = nnopt.solve(predictor.problem, parameters=road)
     gaps, seconds = (

@@ -14,7 +14,7 @@ TABLES = {
     "simulators": 4,
     "tours": 1,
     "cec2006": 1,
-    "benchmark": 3,
+    "benchmark": 4,
 }
 
 

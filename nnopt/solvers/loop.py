@@ -25,7 +25,8 @@ class Step(NamedTuple):
 
 
 T = TypeVar("T")
-Steps = Generator[Step, None, T]
+# A method yields None in the midst of a long step, so that the clock is looked at.
+Steps = Generator[Step | None, None, T]
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,8 @@ class Loop:
                 if time.perf_counter() >= self.deadline:
                     self.ended = Status.DEADLINE
                 return finished.value  # type: ignore[no-any-return]
+            if step is None:
+                continue
             self.step += 1
             self._remember()
             if self.callback and self.callback(self._progress(step)):

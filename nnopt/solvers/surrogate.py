@@ -67,7 +67,7 @@ def surrogate_descent(
         if cautious := iteration == 0 and distance < COLD / 4 and limits.count > 0:
             # From a good start, one step may be all that the budget allows, so it aims a little inside.
             aim[1:] += (0.03 * aim[1:].abs() + model.radius**2 * model.gradients[1:].abs().sum(1)) * ~limits.equality
-        step, solved = _best_step(gate, model, aim, found.scale)
+        step, solved = yield from _best_step(gate, model, aim, found.scale)
         needed, stuck = 1.5 * solved.multipliers.abs(), ~solved.converged & ~(solved.rank < FEASIBLE_BELOW)
         penalties = torch.where(stuck, model.penalties, torch.lerp(needed, model.penalties, 0.5).maximum(needed))
         judge = penalties, stuck, found.scale
@@ -79,7 +79,7 @@ def surrogate_descent(
         if len(at := ((trial.violation > tolerance) & ~stuck).nonzero()[:, 0]):
             part, error = columns(model, at), (trial.functions - found.functions - model.change(step))[:, at]
             error[1:] += 0.02 * error[1:].abs() * ~limits.equality
-            again, _ = _best_step(gate, part, found.functions[:, at] + error, found.scale[:, at])
+            again, _ = yield from _best_step(gate, part, found.functions[:, at] + error, found.scale[:, at])
             second = patched(trial, at, gate.evaluate(moved(part.x, again), owner[rows[at]]))
             better = merit(second.functions, *judge) <= merit(trial.functions, *judge)
             step, trial = (
@@ -137,7 +137,7 @@ def _learn(model: Model, step: Tensor, gradients: Tensor, difference: float) -> 
     return model._replace(gradients=gradients, curvatures=model.curvatures + update.nan_to_num(0, 0, 0))
 
 
-def _best_step(gate: Gate, model: Model, functions: Tensor, scale: Tensor) -> tuple[Tensor, Outcome]:
+def _best_step(gate: Gate, model: Model, functions: Tensor, scale: Tensor) -> Steps[tuple[Tensor, Outcome]]:
     """The models' optimum within the trust region, which is mapped onto the unit cube."""
     space, limits = gate.space, gate.limits
     position = ((model.x - space.low) / space.width)[space.free]
@@ -166,6 +166,7 @@ def _best_step(gate: Gate, model: Model, functions: Tensor, scale: Tensor) -> tu
         except StopIteration as finished:
             solved: Outcome = finished.value
             return low + solved.x * span, solved._replace(multipliers=solved.multipliers[order.argsort()])
+        yield None
 
 
 def _judge(limits: Limits, functions: Tensor, scale: Tensor, order: Tensor) -> Evaluation:
