@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from nnopt.problem.batches import place_in_group, take
+from nnopt.problem.batches import patched, place_in_group, take
 from nnopt.problem.evaluator import Evaluator
 from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation, Limits
 from nnopt.problem.simulation import Purpose
@@ -109,6 +109,7 @@ class Gate:
         return self._pass(x, owner, weights, 1 if weights is None else 2)
 
     def _pass(self, x: Tensor, owner: Tensor | None, weights: Tensor | None, order: int) -> Expansion:
+        """With derivatives up to `order`. At order 0, `x` only fills the Jacobian's place."""
         evaluator, copies = self.evaluator, x.shape[1] // self.size
         if owner is None and not evaluator.simulation and copies <= self.remaining:
             self.most += copies
@@ -139,21 +140,16 @@ class Gate:
         return self._tiles
 
     def _pass_some(self, x: Tensor, owner: Tensor, weights: Tensor | None, order: int, admitted: Tensor) -> Expansion:
+        """The designs that were not `admitted` come back undefined, with derivatives of zero."""
         free, n, limits = len(self.space.free), x.shape[1], self.limits
-        found = limits.judge(x.new_full((limits.size, n), math.nan))
-        blank = [x.new_zeros(1 + limits.nonlinear, free, n), x.new_zeros(free, n)][:order]
-        parts = [*found, *blank]
-        if len(admitted):
-            some = self._pass(
-                x[:, admitted], owner[admitted], weights if weights is None else weights[:, admitted], order
-            )
-            parts = [
-                (whole if whole.ndim == part.ndim else part.new_zeros(*part.shape[:-1], n)).index_copy(
-                    -1, admitted, part
-                )
-                for whole, part in zip(parts, [*some.found, *(d for d in some[1:] if d is not None)])
-            ]
-        return Expansion(Evaluation(*parts[: len(found)]), *(parts[len(found) :] or [x]))
+        undefined = limits.judge(x.new_full((limits.size, n), math.nan))
+        if not len(admitted):
+            return Expansion(undefined, x.new_zeros(1 + limits.nonlinear, free, n), x.new_zeros(free, n))
+        found, *derivatives = self._pass(
+            take(x, admitted), owner[admitted], None if weights is None else take(weights, admitted), order
+        )
+        padded = [d.new_zeros(*d.shape[:-1], n).index_copy_(-1, admitted, d) for d in derivatives if d is not None]
+        return Expansion(patched(undefined, admitted, found), *padded)
 
     def _admit(self, owner: Tensor) -> Tensor | None:
         """The positions that the budget allows, or None if that is all of them."""

@@ -15,7 +15,8 @@ from nnopt.problem.batches import columns, either, patched, take
 from nnopt.problem.gate import Expansion, Gate
 from nnopt.problem.limits import FEASIBLE_BELOW, INFEASIBLE, Evaluation, Limits
 from nnopt.problem.slopes import FINE_STEP, linearize
-from nnopt.solvers.interior import COLD, Outcome, accuracy
+from nnopt.solvers.direction import accuracy
+from nnopt.solvers.interior import COLD, Outcome
 from nnopt.solvers.loop import Step, Steps
 from nnopt.solvers.newton import Structure
 from nnopt.solvers.restoration import minimize_or_restore
@@ -39,7 +40,10 @@ class Model(NamedTuple):
 def surrogate_descent(
     gate: Gate, x: Tensor, owner: Tensor, distance: float, difference: float, found: Evaluation | None = None
 ) -> Steps[Outcome]:
-    """`difference` is the finite-difference step. Only a fine one can certify an optimum."""
+    """`difference` is the finite-difference step. Only a fine one can certify an optimum.
+
+    The outcome's `x` stays at the starts: the gate has the designs that were reached.
+    """
     space, limits, free, count = gate.space, gate.limits, gate.space.free, len(owner)
     width, tolerance = space.width[free], limits.problem.relative
     found, jacobian = linearize(gate, x, owner, found or gate.recall(x, owner), difference)
