@@ -75,10 +75,11 @@ class Run(ExitStack):
 
     def monitor(self, method: Any) -> Monitor:
         choices = HydraConfig.get().runtime.choices
-        settings = {key: self[key] for key in ("command", "seed", "budget", "seconds", "refine", "device")}
-        settings |= {
+        # TensorBoard shows the first five unless asked for more.
+        settings = {
             group: choices[group] for group in ("problem", "method" if self["command"] == "train" else "solver")
         }
+        settings |= {key: self[key] for key in ("seed", "budget", "command", "seconds", "refine", "device")}
         settings |= {f"parameters.{name}": value for name, value in self["parameters"].items()}
         settings |= {f"setting.{name}": value for name, value in (vars(method) if method else {}).items()}
         return self.enter_context(Monitor(self.folder, settings))
