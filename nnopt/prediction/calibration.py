@@ -10,7 +10,7 @@ from nnopt.prediction.networks import Networks
 from nnopt.problem.batches import take
 
 # A head or a place on the shortlist is kept if it brings the best design nearer by this share of the box.
-NEARER = 0.01
+NEARER = 0.003
 
 
 def with_heads(networks: Networks, heads: Tensor) -> Networks:

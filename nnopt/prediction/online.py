@@ -29,7 +29,7 @@ from nnopt.solvers.streams import Streams
 REPAIR_STEPS = 6
 # A simulator is not called for a head that is less likely than this to be the right one.
 UNLIKELY = 0.02
-# Candidates closer than this share of the box are taken to be in one basin.
+# Candidates closer than this share of the box may be in one basin; a precise network's must be closer still.
 SAME_BASIN = 0.02
 
 
@@ -186,8 +186,9 @@ class Query:
         unit = space.to_unit(self.x).view(space.size, self.count, -1)
         place = merit.argsort(dim=0, stable=True).argsort(0)
         shadowed = torch.zeros_like(merit, dtype=torch.bool)
+        close = min(SAME_BASIN, max(SAME_BASIN / 10, 8 * self.networks.precision))
         for head in range(self.count):
-            shadowed |= ((unit - unit[:, head, None]).abs().amax(0) < SAME_BASIN) & (place[head] < place)
+            shadowed |= ((unit - unit[:, head, None]).abs().amax(0) < close) & (place[head] < place)
         return (~shadowed).flatten().nonzero()[:, 0]
 
 

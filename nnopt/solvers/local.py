@@ -72,7 +72,9 @@ class Local:
             idle = (idle + 1) * unchanged
             sure = ((hits == optima) & (hits >= enough)) | ((hits >= 0.75 * optima) & (hits >= 12))
             # The rarer the best optimum, the likelier that a better one is still unseen.
-            patience = max(PATIENCE_ROUNDS, (PATIENCE_STARTS + enough) / starts) * (1 + (hits < 0.4 * optima))
+            patience = max(PATIENCE_ROUNDS, (PATIENCE_STARTS + enough) / starts) * (
+                1 + (hits < 0.4 * optima) + 2 * (hits < 0.15 * optima)
+            )
             active = active[(~sure & (idle < patience))[active]]
             if not len(active := active[gate.can_afford(active)]):
                 break
@@ -107,11 +109,12 @@ def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) 
     for rows in space.orders:
         x[rows] = fresh[rows]
     cheap = not gate.evaluator.simulation and gate.evaluator.traits.footprint < 2000
-    if turn < 2 or not cheap or gate.remaining < 4 * WALK * PROPOSALS * count:
+    steps = int(min(WALK, gate.remaining / (4 * PROPOSALS * count)))
+    if turn < 2 or not cheap or steps < 4:
         return x
     moves, owner = Moves(space, rich=True, step=0.5), active.repeat(PROPOSALS * count)
     rank = x.new_full((1, count, len(active)), math.inf)
-    for _ in range(WALK):
+    for _ in range(steps):
         neighbors = moves(x, PROPOSALS, random)
         found = gate.evaluate(neighbors.flatten(1), owner)
         lowest, best = found.rank.view(PROPOSALS, count, -1).min(0, keepdim=True)

@@ -136,7 +136,7 @@ def default_solver(evaluator: Evaluator, instances: float) -> Solver:
     # A small batch of a small model is bound by overhead, so that more starts come almost free.
     free = len(space.free)
     cost = free * (evaluator.traits.footprint + free**2 // 8)
-    return Local(starts=max(2, min(32 if instances <= 64 else 8, 2**25 // (1 + cost))), rounds=24)
+    return Local(starts=max(2, min(32 if instances <= 64 else 8, 2**25 // (1 + cost))), rounds=48)
 
 
 def search(gate: Gate, solver: Solver, first: Tensor, refine: bool) -> Steps[None]:
