@@ -7,6 +7,7 @@ import pytest
 from tests.helpers import ROOT
 
 TABLES = {
+    "optima": 1,
     "ibeam": 4,
     "test_functions": 2,
     "tvp": 6,

@@ -36,7 +36,8 @@ class Scatter:
                 (progress.feasible[some].cpu(), {name: v[some].cpu().clone() for name, v in outputs.items()})
             )
             if sum(len(feasible) for feasible, _ in self.steps) > POINTS:
-                self.steps, self._stride = self.steps[::2], 2 * self._stride
+                # An odd stride, since some methods alternate between two kinds of step.
+                self.steps, self._stride = self.steps[::3], 3 * self._stride
 
 
 def _text(name: str) -> str:
