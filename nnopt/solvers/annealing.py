@@ -20,6 +20,8 @@ from nnopt.solvers.moves import Moves
 from nnopt.solvers.streams import Streams
 
 WARM_UP = 0.04  # the share of the effort in which chains become feasible and the first temperature is found
+CYCLE_STEPS = 150  # for each variable, in one descent of the adaptive schedule
+REHEAT_PHASE = 0.1  # the point of the first descent that later ones start from
 FINAL_RATIO = 1e-8  # of the last temperature to the first, if none is given
 FINAL_ACCEPTANCE = 0.015  # over the number of variables: where the adaptive schedule ends
 
@@ -123,6 +125,8 @@ class Annealing:
         coldest = FINAL_RATIO * hottest if self.final_temperature is None else 0 * hottest + self.final_temperature
         temperature, idle = hottest, torch.zeros_like(gate.seeds)
 
+        cycles, cycle, reheated = 0, 0.0, hottest
+
         for stage in itertools.count(1):
             before, watched = gate.best_rank.clone(), []
             for _ in range(self.stage):
@@ -133,10 +137,21 @@ class Annealing:
                 step += 1
             done = effort(step)
             if schedule == "adaptive":
-                # Most of the effort goes to low acceptance rates, where good designs take shape.
-                wanted = self.acceptance * (FINAL_ACCEPTANCE / (space.size * self.acceptance)) ** done**0.17
+                # With effort to spare, several short descents beat one long one.
+                cycles = cycles or max(1, int(step / max(done, 1e-9) / (CYCLE_STEPS * space.size)))
+                turn, phase = divmod(done * cycles, 1)
+                if turn == 0 and phase < REHEAT_PHASE:
+                    reheated = temperature
+                elif turn > cycle:
+                    cycle, temperature = turn, reheated
+                phase = max(phase, REHEAT_PHASE * bool(turn))
+                # Good orders take shape at very low acceptance rates, so those get most of the effort.
+                phase = phase**0.17 if space.orders else phase
+                wanted = self.acceptance * (FINAL_ACCEPTANCE / (space.size * self.acceptance)) ** phase
                 if not self.proposals:
-                    chains.proposals = int(max(proposals / 8, 1, min(proposals * max(1, 4 / count), 1 / wanted)))
+                    # Under limits most proposals may be infeasible, so the rate says little of how many it takes.
+                    needed = math.inf if gate.limits.count else max(proposals / 8, 1 / wanted)
+                    chains.proposals = int(min(proposals * max(1, 4 / count), needed))
                 rate = (-torch.cat(watched) / temperature).exp().nanmean(0)
                 temperature = temperature * (1 + 0.03 * (1 - rate / wanted)).nan_to_num(1).clamp(min=0.8)
             elif schedule == "linear":
