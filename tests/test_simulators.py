@@ -99,7 +99,7 @@ def test_rough_simulators(function):
 
 def test_calls_that_fail_in_all_four_ways():
     def faulty(x, y):
-        match zlib.crc32(repr((x, y)).encode()) % 20:
+        match zlib.crc32(repr((x, y)).encode()) % 10:
             case 0:
                 raise RuntimeError("no mesh")
             case 1:
@@ -110,7 +110,7 @@ def test_calls_that_fail_in_all_four_ways():
                 os._exit(1)
         return {"f": (x - 1) ** 2 + (y - 0.5) ** 2, "sum": x + y}
 
-    result = solve(limited(faulty, workers=2, timeout=0.5), budget=150)
+    result = solve(limited(faulty, workers=2, timeout=0.3), budget=150)
     assert (
         float(result.objective) == pytest.approx(0.125, rel=1e-4)
         and result.failures >= 4
