@@ -42,7 +42,9 @@ def rebuilt(problem, model=None, **changes):
 
 def command(*words, cwd):
     """Runs the command line in a process of its own."""
-    line = [sys.executable, "-c", "from nnopt.app.main import main; main()", *map(str, words)]
+    # Under a background job, a process inherits an ignored Ctrl-C.
+    heed = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    line = [sys.executable, "-c", f"{heed}; from nnopt.app.main import main; main()", *map(str, words)]
     return subprocess.Popen(line, cwd=cwd, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
