@@ -13,11 +13,12 @@ from experiments.cec2006 import g_problem
 from experiments.references import OPTIMA, as_table, gap, sample
 from nnopt import Annealing, Choice, Cuckoo, Integer, Local, Permutation, Policy, Problem, catalog, solve
 from nnopt.problem.probe import open_gate
-from nnopt.solvers.annealing import Chains, _temperature_for
+from nnopt.solvers.chains import Chains
 from nnopt.solvers.cuckoo import levy
 from nnopt.solvers.moves import Moves
 from nnopt.solvers.policy import Network
 from nnopt.solvers.run import Gate, evaluating
+from nnopt.solvers.steering import temperature_for
 from nnopt.solvers.streams import Streams
 from tests.helpers import Spy
 
@@ -139,7 +140,7 @@ def test_metropolis_acceptance_and_rejection_of_the_infeasible():
 
 def test_first_temperature_gives_the_asked_acceptance():
     rises = torch.tensor(np.random.default_rng(0).lognormal(size=(500, 1)))
-    assert float((-rises / _temperature_for(rises, 0.85, 1)).exp().mean()) == pytest.approx(0.85, abs=0.005)
+    assert float((-rises / temperature_for(rises, 0.85, 1)).exp().mean()) == pytest.approx(0.85, abs=0.005)
 
 
 @pytest.mark.parametrize(

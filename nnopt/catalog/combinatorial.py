@@ -17,10 +17,11 @@ class Tour:
 
     def __init__(self, distances: Array, coordinates: Array | None = None) -> None:
         self.distances, self.coordinates = torch.tensor(distances, dtype=torch.float64), coordinates
+        self._flat = self.distances.flatten()
 
     def __call__(self, tour: Tensor) -> Tensor:
         legs = torch.add(tour.roll(-1, 1), tour, alpha=len(self.distances))
-        return self.distances.view(-1).index_select(0, legs.view(-1)).view_as(legs).sum(-1)
+        return self._flat.index_select(0, legs.view(-1)).view_as(legs).sum(-1)
 
 
 def tsp(path: str | os.PathLike[str] | None = None) -> Problem:

@@ -136,7 +136,7 @@ class Gate:
 
     def tiled(self, copies: int) -> Tensor:
         if self._tiles.shape[1] != copies * self.size:
-            self._tiles = self.parameters.tile(1, copies)
+            self._tiles = self.parameters[:, None].expand(-1, copies, -1).flatten(1)
         return self._tiles
 
     def _pass_some(self, x: Tensor, owner: Tensor, weights: Tensor | None, order: int, admitted: Tensor) -> Expansion:

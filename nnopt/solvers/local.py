@@ -11,6 +11,7 @@ from nnopt.problem.checks import check_count
 from nnopt.problem.evaluator import Evaluator
 from nnopt.problem.gate import Gate
 from nnopt.problem.space import Space
+from nnopt.solvers.chains import Chains
 from nnopt.solvers.descent import descend, polish
 from nnopt.solvers.interior import COLD
 from nnopt.solvers.loop import Step, Steps
@@ -112,16 +113,10 @@ def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) 
     steps = int(min(WALK, gate.remaining / (4 * PROPOSALS * count)))
     if turn < 2 or not cheap or steps < 4:
         return x
-    moves, owner = Moves(space, rich=True, step=0.5), active.repeat(PROPOSALS * count)
-    rank = x.new_full((1, count, len(active)), math.inf)
+    chains = Chains(gate, x, Moves(space, rich=True, step=0.5), PROPOSALS, random, eager=True, active=active)
     for _ in range(steps):
-        neighbors = moves(x, PROPOSALS, random)
-        found = gate.evaluate(neighbors.flatten(1), owner)
-        lowest, best = found.rank.view(PROPOSALS, count, -1).min(0, keepdim=True)
-        chosen = neighbors.gather(1, best.expand(space.size, 1, -1, -1))[:, 0]
-        x, rank = torch.where(lowest < rank, chosen, x), lowest.minimum(rank)
-        yield Step(found)
-    return x
+        yield Step(chains.advance(0.0))
+    return chains.x
 
 
 def refine_designs(gate: Gate, promising: Tensor, random: Streams) -> Steps[None]:

@@ -5,11 +5,17 @@ permutation. The rich ones add steps of every scale, joint steps, exchanges of a
 reversal (2-opt) or shift (or-opt) of a segment.
 """
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from nnopt.problem.space import Space
+from nnopt.solvers.orders import Orders
 from nnopt.solvers.streams import Streams
+
+Move = Callable[[Tensor, Tensor, tuple[int, int], Streams], Tensor]
 
 
 class Moves:
@@ -19,15 +25,21 @@ class Moves:
         ordered = {row for rows in space.orders for row in range(rows.start, rows.stop)}
         whole = [row for row in space.stepped.tolist() if row not in ordered]
         bits = [row for row in whole if space.width[row] == 1]
-        groups = [
+        self.orders = [
+            (rows, Orders(rows.stop - rows.start, rich, space.device))
+            for rows in space.orders
+            if rows.stop > rows.start + 1
+        ]
+        groups: list[tuple[Move, list[int]]] = [
             (self._real, space.free.tolist() if continuous else []),
             (self._whole, sorted(set(whole) - set(bits))),
             (self._bits, bits),
-            *((self._order, list(range(rows.start, rows.stop))) for rows in space.orders if rows.stop > rows.start + 1),
+            *((partial(self._order, orders), list(range(rows.start, rows.stop))) for rows, orders in self.orders),
         ]
         self.groups = [(move, torch.tensor(rows, device=space.device)) for move, rows in groups if rows]
-        self._stock: dict[int, Tensor] = {}
         self.size = sum(len(rows) for _, rows in self.groups)
+        learners = [orders for _, orders in self.orders if orders.learns]
+        self.guided, self.lone_order = bool(learners), next((one for one in learners if one.size == space.size), None)
 
     def __call__(self, x: Tensor, count: int, random: Streams) -> Tensor:
         """`count` neighbors (D, count, C, N) of each design in x (D, C, N)."""
@@ -44,6 +56,11 @@ class Moves:
             neighbors[rows] = torch.where(chosen, move(x[rows], rows, shape, random), neighbors[rows])
             first += len(rows)
         return neighbors
+
+    def learn(self, x: Tensor, rise: Tensor, random: Streams) -> None:
+        """From the chains' designs (D, C, N), and from how much worse the last neighbors (K, C, N) were."""
+        for rows, orders in self.orders:
+            orders.learn(x[rows], rise < 0, random)
 
     def _real(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
         space, size = self.space, len(rows)
@@ -86,35 +103,5 @@ class Moves:
         neighbors = x[:, None].repeat(1, shape[0], 1, 1)
         return neighbors.scatter_(0, flipped, 2 * low[flipped] + 1 - neighbors.gather(0, flipped))
 
-    def _order(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
-        # Rearrangements do not depend on the design, so many steps' worth are made at once.
-        size, count = len(rows), shape[0] * shape[1]
-        stock = self._stock.get(size)
-        if stock is None or len(stock) < count:
-            stock = _rearrangements(size, max(count, 2**17 // size), self.rich, random)
-        self._stock[size], source = stock[count:], stock[:count].unflatten(0, shape)
-        return x.permute(1, 2, 0).expand(shape[0], -1, -1, -1).gather(-1, source).permute(3, 0, 1, 2)
-
-
-def _rearrangements(size: int, count: int, rich: bool, random: Streams) -> Tensor:
-    """(count, N, size): the position from which each position takes its element."""
-    one = random.below(size, count)[..., None]
-    two = (one + 1 + random.below(size - 1, count)[..., None]) % size
-    first, last = one.minimum(two), one.maximum(two)
-    kind = random.uniform(count)[..., None] if rich else torch.zeros_like(first)
-    swap, reverse, span = kind < 0.05, kind > 0.5, last - first
-    # A shift rotates the span, taking one to three elements from either end to the other.
-    carried = torch.where(kind < 0.25, 1, 1 + random.below(3, count)[..., None]).minimum(span)
-    turn = torch.where(swap | reverse, span, torch.where(one < two, carried, span + 1 - carried))
-    # The source advances by one from each position to the next, but for a few jumps and a backward run.
-    places = torch.cat([first, last + 1 - turn, last, last + 1], -1)
-    jumps = [
-        turn,
-        torch.where(swap, -span, (-span - 1) * ~reverse),
-        -span * swap,
-        span + 1 - turn + (span - 1) * (swap | reverse),
-    ]
-    advance = first.new_zeros(*first.shape[:-1], size + 1)
-    advance.scatter_add_(-1, torch.cat([first + 1, last + 1], -1), torch.cat([-2 * reverse, 2 * reverse], -1))
-    advance[..., 1] += 1
-    return advance.cumsum_(-1).scatter_add_(-1, places, torch.cat(jumps, -1)).cumsum_(-1)[..., :size]
+    def _order(self, orders: Orders, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
+        return orders(x, shape, random)
