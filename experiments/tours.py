@@ -12,30 +12,50 @@ import nnopt
 from experiments.common import experiment, timed
 from experiments.references import INSTANCE_OPTIMA, gap
 from nnopt import catalog
+from nnopt.solvers.guides import FADING, PARTNERS
+from nnopt.solvers.orders import REVERSAL, RICH
+
+# About the mix that our chains settle on for tours.
+KINDS, GUIDED = [*RICH, *[REVERSAL] * 7], 0.9
 
 
 class Tour(Annealer):
-    """Our moves in our proportions: reversal, shift of one to three cities, swap. It sees the same black box."""
+    """Our moves, with targets among remembered partners as ours are. It sees the same black box."""
 
     copy_strategy, updates = "slice", 0
 
     def __init__(self, distances):
-        self.distances, interrupt = distances.tolist(), signal.getsignal(signal.SIGINT)
-        super().__init__(random.sample(range(len(distances)), len(distances)))
+        self.distances, interrupt, cities = distances.tolist(), signal.getsignal(signal.SIGINT), range(len(distances))
+        super().__init__(random.sample(cities, len(cities)))
         signal.signal(signal.SIGINT, interrupt)
+        self.counts, self.moves = np.zeros(distances.shape), 0
+
+    def learn(self):
+        tour, size = np.array(self.state), len(self.state)
+        self.counts *= FADING
+        for side in (1, -1):
+            self.counts[tour, np.roll(tour, side)] += 1
+        order = self.counts + np.random.default_rng(self.moves).random((size, size)) * 1e-9 - np.eye(size)
+        self.partners = np.argpartition(-order, min(PARTNERS, size - 2))[:, : min(PARTNERS, size - 1)].tolist()
 
     def move(self):
-        tour, kind = self.state, random.random()
-        one, two = random.sample(range(len(tour)), 2)
-        first, end = min(one, two), max(one, two) + 1
-        if kind > 0.5:
-            tour[first:end] = tour[first:end][::-1]
-        elif kind < 0.05:
-            tour[one], tour[two] = tour[two], tour[one]
-        else:
-            carried = min(1 if kind < 0.25 else random.randint(1, 3), end - first - 1)
-            cut = first + carried if one < two else end - carried
-            tour[first:end] = tour[cut:end] + tour[first:cut]
+        tour, size = self.state, len(self.state)
+        if self.moves % (4 * size) == 0:
+            self.learn()
+        self.moves += 1
+        one = target = int(random.random() * size)
+        while abs(target - one) < 2:
+            guided = random.random() < GUIDED
+            target = tour.index(random.choice(self.partners[tour[one]])) if guided else int(random.random() * size)
+        if target < one:
+            tour.reverse()
+            one, target = size - 1 - one, size - 1 - target
+        behind, ahead, beyond, swap = random.choice(KINDS)
+        first, second, fourth = max(0, one - behind), min(one + 1 + ahead, target), target + beyond
+        third, segment = max(second, fourth - swap), tour[first:second]
+        if behind if beyond else ahead:
+            segment.reverse()
+        tour[first:fourth] = tour[third:fourth] + tour[second:third] + segment
 
     def energy(self):
         distances, tour = self.distances, self.state
@@ -48,8 +68,8 @@ def peer(distances, seconds, seed):
     annealer = Tour(distances)
     edges = np.sort(distances + np.diag([math.inf] * len(distances)))
     step = np.mean(edges[:, min(5, len(edges) - 2)] - edges[:, 0])
-    annealer.Tmax, annealer.Tmin, annealer.steps = step, step / 25, 5000
-    annealer.steps = int(5000 * seconds / timed(annealer.anneal)[1])
+    annealer.Tmax, annealer.Tmin, annealer.steps = step, step / 12, 20_000
+    annealer.steps = int(20_000 * seconds / timed(annealer.anneal)[1])
     return annealer.anneal()[1]
 
 

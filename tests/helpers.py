@@ -2,9 +2,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import nnopt
+from nnopt.catalog.combinatorial import Tour
 
 ROOT = Path(__file__).parent.parent
 SOLVERS = {
@@ -65,6 +67,13 @@ def mixed_sizes():
         minimize="cost",
         limits={"pair": (None, [1.2, 5.0]), "total": (0.5, 3.5)},
     )
+
+
+def grid_tour(side=6):
+    """Cities on a square grid, in a shuffled order. With an even side, the shortest tour is side²."""
+    cities = np.random.default_rng(0).permutation(np.indices((side, side)).reshape(2, -1).T)
+    model = Tour(np.linalg.norm(cities[:, None] - cities, axis=-1))
+    return nnopt.Problem(model, variables={"tour": nnopt.Permutation(side**2)})
 
 
 def two_wells():

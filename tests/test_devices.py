@@ -8,6 +8,7 @@ import nnopt
 from experiments.references import sample
 from nnopt import catalog
 from nnopt.problem.guard import ESCAPES, function_name
+from tests.helpers import grid_tour
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SEARCHES = [nnopt.Policy(steps=60), nnopt.Annealing(steps=60), nnopt.Cuckoo(iterations=30)]
@@ -23,6 +24,7 @@ CASES = [
             catalog.knapsack,
         )
     ),
+    (grid_tour, nnopt.Annealing(steps=600)),
     (catalog.ackley, nnopt.Local()),
     (catalog.suspension, nnopt.Local()),
 ]
@@ -73,13 +75,19 @@ class Waits(TorchFunctionMode):
 
 
 @pytest.mark.parametrize(
-    ("kind", "setting"), [(nnopt.Policy, "steps"), (nnopt.Annealing, "steps"), (nnopt.Cuckoo, "iterations")]
+    ("make", "kind", "setting"),
+    [
+        (catalog.ibeam, nnopt.Policy, "steps"),
+        (catalog.ibeam, nnopt.Annealing, "steps"),
+        (grid_tour, nnopt.Annealing, "steps"),
+        (catalog.ibeam, nnopt.Cuckoo, "iterations"),
+    ],
 )
-def test_searches_do_not_wait_for_the_device_at_each_step(kind, setting):
+def test_searches_do_not_wait_for_the_device_at_each_step(make, kind, setting):
     counts = []
     for steps in (1, 60, 120):  # the first fills the caches
         with Waits() as waits:
-            nnopt.solve(catalog.ibeam(), kind(**{setting: steps}), refine=False, budget=10**6)
+            nnopt.solve(make(), kind(**{setting: steps}), refine=False, budget=10**6)
         counts.append(waits.count)
     assert counts[1] == counts[2]
 

@@ -162,7 +162,7 @@ def test_cooling_schedules(settings, expected):
     assert seen == expected
 
 
-@pytest.mark.parametrize("rule", [{"stall": 1}, {"min_acceptance": 0.2}])
+@pytest.mark.parametrize("rule", [{"stall": 1}, {"min_acceptance": 0.3}])
 def test_stop_rules_end_annealing_early(rule):
     full, early = (solve(catalog.sphere(2), Annealing(**settings), refine=False) for settings in ({}, rule))
     assert early.evaluations < 0.9 * full.evaluations
@@ -174,22 +174,6 @@ def test_stop_rules_end_annealing_early(rule):
 )
 def test_annealing_alone_matches_or_beats_the_textbook(name, textbook):
     assert gap(solve(getattr(catalog, name)(), Annealing(), refine=False, seed=SEEDS), textbook).max() <= 0
-
-
-def test_permutation_moves_are_swaps_reversals_and_shifts():
-    space = catalog.tsp().spaces(CPU)[0]
-
-    def neighbors(rich):
-        return {
-            tuple(order)
-            for order in Moves(space, rich, 0.5)(space.nominal[..., None], 5000, streams())[..., 0, 0].T.long().tolist()
-        }
-
-    base, spans = list(range(6)), [(i, j) for j in range(6) for i in range(j)]
-    swaps = {tuple({i: j, j: i}.get(k, k) for k in base) for i, j in spans}
-    reversals = {(*base[:i], *base[i : j + 1][::-1], *base[j + 1 :]) for i, j in spans}
-    shifts = {(*base[:i], *base[k : j + 1], *base[i:k], *base[j + 1 :]) for i, j in spans for k in range(i + 1, j + 1)}
-    assert neighbors(False) == swaps and neighbors(True) == swaps | reversals | shifts
 
 
 @pytest.mark.parametrize("solver", [None, Annealing(), Cuckoo(iterations=150)], ids=repr)

@@ -58,7 +58,7 @@ def find_plane(labeler: Labeler, labels: Labels) -> Tensor | None:
         return None
     labeler.used += x.shape[1]
     residuals = traits.limits.judge(evaluator.values(x, parameters)).residuals[-count:]
-    slopes = x.new_zeros(count, space.size).index_copy_(1, space.free, traits.slopes[-count:])
+    slopes = space.widened(traits.slopes[-count:])
     offsets, basis = residuals - slopes @ x, torch.cat([parameters, torch.ones_like(x[:1])])
     sizes = basis.abs().amax(1, keepdim=True).clamp(min=1e-300)
     fitted = offsets @ torch.linalg.pinv(basis / sizes) / sizes.T

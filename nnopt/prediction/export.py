@@ -112,7 +112,7 @@ def _equality_slopes(evaluator: Evaluator, networks: Networks, parameters: Tenso
         return None
     gate = Gate(evaluator, parameters, torch.zeros(parameters.shape[1], dtype=torch.int64))
     jacobian = linearize(gate, networks.proposals(space, parameters), None)[1][1:][limits.equality[:, 0]]
-    return jacobian.new_zeros(len(jacobian), space.size).index_copy_(1, space.free, jacobian.nanmean(2))
+    return space.widened(jacobian.nanmean(2))
 
 
 def _onto_equalities(evaluator: Evaluator, slopes: Tensor, x: Tensor, parameters: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ Each stage runs only on the instances that need it.
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -106,15 +107,17 @@ class Query:
         if self.refine:
             yield from polish(gate, gate.everyone(), Streams(gate.seeds))
 
+    @cached_property
     def _merit(self) -> Tensor:
         return self.gate.limits.merit(self.found).view(self.count, -1)
 
+    @cached_property
     def _most_promising(self) -> Tensor:
         gate = self.gate
-        return gate.everyone() if self.count == 1 else self._merit().min(0).indices * gate.size + gate.everyone()
+        return gate.everyone() if self.count == 1 else self._merit.min(0).indices * gate.size + gate.everyone()
 
     def _repair(self, wanted: Tensor) -> Steps[None]:
-        gate, chosen = self.gate, self._most_promising()
+        gate, chosen = self.gate, self._most_promising
         at = chosen[
             wanted & (self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)
         ]
@@ -122,18 +125,19 @@ class Query:
         if len(at) and self.networks.retreats:
             met = self._retreat(at, owner, x)
             owner, x = owner[~met], x[:, ~met]
-        if not len(gate.space.free) or not gate.limits.count:
+        if not len(owner) or not len(gate.space.free) or not gate.limits.count:
             return
+        known = gate.recall(x, owner)
         for _ in range(REPAIR_STEPS):
             if not len(owner):
                 break
-            found, x = _newton_repair(gate, x, owner)
+            found, x = _newton_repair(gate, x, owner, known)
             at = ((found.rank >= FEASIBLE_BELOW) & (found.rank < math.inf)).nonzero()[:, 0]
             yield Step(found)
             # A design that its last step did not halve the violation of is past repair.
             last = gate.evaluate(take(x, at), owner[at])
-            going = (last.rank >= FEASIBLE_BELOW) & (last.violation < 0.5 * found.violation[at])
-            owner, x = owner[at[going]], take(x, at[going])
+            going = ((last.rank >= FEASIBLE_BELOW) & (last.violation < 0.5 * found.violation[at])).nonzero()[:, 0]
+            owner, x, known = owner[at[going]], take(x, at[going]), columns(last, going)
 
     def _retreat(self, at: Tensor, owner: Tensor, x: Tensor) -> Tensor:
         """Goes towards each head's cautious design, just as far as a secant says. Returns which became feasible."""
@@ -149,7 +153,7 @@ class Query:
         return gate.evaluate(between, owner).rank.minimum(there.rank) < FEASIBLE_BELOW
 
     def _refine(self, started: bool) -> Steps[None]:
-        gate, space, chosen = self.gate, self.gate.space, self._most_promising()
+        gate, space, chosen = self.gate, self.gate.space, self._most_promising
         several = self.count > 1 and not gate.evaluator.simulation and gate.remaining >= 12 * self.count
         at = self._distinct() if several else chosen
         x, owner, known = take(self.x, at), at % gate.size, columns(self.found, at)
@@ -160,7 +164,7 @@ class Query:
             known = either(beaten, gate.limits.judge(take(gate.best_values, owner)), known)
         if len(space.free):
             distance = self.networks.precision / 8 if gate.evaluator.simulation else WARM
-            yield from descend(gate, x, owner, distance, False, known if gate.evaluator.replications == 1 else None)
+            yield from descend(gate, x, owner, distance, False, known)
         if gate.evaluator.simulation and len(space.free) and self.count > 1:
             yield from self._second_opinion(chosen)
         if len(space.stepped):
@@ -177,12 +181,11 @@ class Query:
         merit, head = merit.view(self.count, -1).min(0)
         hopeful = (merit < gate.best_rank + 0.5 * gate.best_rank.abs()).nonzero()[:, 0]
         if len(at := head[hopeful] * gate.size + hopeful):
-            known = columns(found, at) if gate.evaluator.replications == 1 else None
-            yield from descend(gate, self.x[:, at], hopeful, self.networks.precision / 4, False, known)
+            yield from descend(gate, self.x[:, at], hopeful, self.networks.precision / 4, False, columns(found, at))
 
     def _distinct(self) -> Tensor:
         """The positions of the candidates that no better one is close to."""
-        space, merit = self.gate.space, self._merit()
+        space, merit = self.gate.space, self._merit
         unit = space.to_unit(self.x).view(space.size, self.count, -1)
         place = merit.argsort(dim=0, stable=True).argsort(0)
         shadowed = torch.zeros_like(merit, dtype=torch.bool)
@@ -192,10 +195,10 @@ class Query:
         return (~shadowed).flatten().nonzero()[:, 0]
 
 
-def _newton_repair(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Evaluation, Tensor]:
+def _newton_repair(gate: Gate, x: Tensor, owner: Tensor, known: Evaluation | None) -> tuple[Evaluation, Tensor]:
     """The evaluation at `x`, and the nearest design that the linearized limits allow, aiming slightly inside."""
     space, limits, free = gate.space, gate.limits, gate.space.free
-    found, jacobian = linearize(gate, x, owner, gate.recall(x, owner))
+    found, jacobian = linearize(gate, x, owner, known)
     inward = (
         0.02 * found.residuals.abs().minimum(found.scale * found.violation) + 1e-11 * found.scale
     ) * ~limits.equality

@@ -86,6 +86,11 @@ class Gate:
     def late(self) -> bool:
         return time.perf_counter() >= self.deadline
 
+    @property
+    def reusable(self) -> bool:
+        """Whether values alone give a design's evaluation. A mean of replications has its margins too."""
+        return self.evaluator.replications == 1
+
     def everyone(self, copies: int = 1) -> Tensor:
         return torch.arange(self.size, device=self.seeds.device).repeat(copies)
 
@@ -100,7 +105,7 @@ class Gate:
 
     def recall(self, x: Tensor, owner: Tensor) -> Evaluation | None:
         """The evaluation of designs that are all their instances' best, if it can be had without a call."""
-        if self.evaluator.replications > 1 or not torch.equal(x, take(self.best_x, owner)):
+        if not self.reusable or not torch.equal(x, take(self.best_x, owner)):
             return None
         return self.limits.judge(take(self.best_values, owner))
 

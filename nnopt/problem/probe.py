@@ -40,8 +40,7 @@ def open_gate(gate: Gate, first: Tensor, samples_compete: bool = True) -> None:
     limits = gate.limits
     gate.offer(first, None, limits.judge(first.new_full((limits.size, gate.size), math.nan)))
     # A noisy simulator's draws here came without their safety margins, and so may not compete.
-    usable = evaluator.replications == 1
-    is_first = (x == take(first, owner)).all(0) & usable
+    is_first = (x == take(first, owner)).all(0) & gate.reusable
     gate.offer(x[:, is_first], owner[is_first], limits.judge(values[:, is_first]))
     rest = torch.ones_like(gate.feasible).index_fill_(0, owner[is_first], False).nonzero()[:, 0]
     if len(rest):
@@ -49,7 +48,7 @@ def open_gate(gate: Gate, first: Tensor, samples_compete: bool = True) -> None:
         gate.evaluate(take(first, rest), rest)
         gate.deadline = deadline
     _favor(gate)
-    if usable and samples_compete:
+    if gate.reusable and samples_compete:
         gate.offer(x, owner, limits.judge(values))
 
 

@@ -127,6 +127,10 @@ class Space:
         """The derivative of `from_unit` at `codes`, for the continuous rows."""
         return torch.where(self.wide, codes * self._log_ratio(), self.width) if self.any_wide else self.width
 
+    def widened(self, slopes: Tensor) -> Tensor:
+        """Slopes by the free variables (M, F) as slopes by all of them (M, D)."""
+        return slopes.new_zeros(len(slopes), self.size).index_copy_(1, self.free, slopes)
+
     def _log_ratio(self) -> Tensor:
         return torch.where(self.wide, self.high / self.low, 2.0).log()
 

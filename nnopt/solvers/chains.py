@@ -43,7 +43,7 @@ class Chains:
             x, None if self.active is None else self.active.repeat(x.shape[1] // len(self.active))
         )
 
-    def advance(self, temperature: Tensor | float) -> Evaluation:
+    def advance(self, temperature: Tensor) -> Evaluation:
         x, before = self.x, self.rank
         neighbors = self.moves(x, self.proposals, self.random)
         found = self._evaluate(neighbors)

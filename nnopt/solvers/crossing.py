@@ -17,9 +17,10 @@ ROUNDS = 12
 
 def cross(gate: Gate, donors: Tensor, designs: int, random: Streams) -> Steps[None]:
     """From `donors` (n, C, N), in steps that cost about as much as `designs` moves. The gate keeps any improvement."""
-    for _ in range(ROUNDS):
+    count = designs // (2 * donors.shape[1])
+    for _ in range(ROUNDS if count else 0):
         best = gate.best_x[:, None].expand_as(donors)
-        children = graft(best.long(), donors.long(), max(1, designs // (2 * donors.shape[1])), random)
+        children = graft(best.long(), donors.long(), count, random)
         yield Step(gate.evaluate(children.flatten(1).to(donors.dtype)))
 
 

@@ -36,7 +36,7 @@ def descend(
     if gate.evaluator.traits.order == 2:
         outcome = yield from _newton(gate, x, owner, distance, rivals)
     else:
-        outcome = yield from surrogate_descent(gate, x, owner, distance, FINE_STEP, found)
+        outcome = yield from surrogate_descent(gate, x, owner, distance, FINE_STEP, found if gate.reusable else None)
     return _certify(gate, owner, outcome)
 
 

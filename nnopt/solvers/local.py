@@ -55,8 +55,9 @@ class Local:
             starts = int(max(1, min(self.starts, gate.remaining // 30)))
             before, owner = gate.best_rank.clone(), active.repeat(starts)
             theirs = random.among(active)
-            x = spread(space, starts, turn, theirs)
-            if starts == 1:  # one at a time, starts follow a sequence that fills the box evenly (Roberts's)
+            if starts > 1:
+                x = spread(space, starts, turn, theirs)
+            else:  # one at a time, starts follow a sequence that fills the box evenly (Roberts's)
                 x = space.from_unit((offset[:, active] + turn * strides) % 1)[:, None]
             if turn == 0:
                 x[:, 0] = first
@@ -115,7 +116,7 @@ def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) 
         return x
     chains = Chains(gate, x, Moves(space, rich=True, step=0.5), PROPOSALS, random, eager=True, active=active)
     for _ in range(steps):
-        yield Step(chains.advance(0.0))
+        yield Step(chains.advance(x.new_zeros(1)))
     return chains.x
 
 

@@ -35,8 +35,11 @@ class Steering:
         self.descents = self.descents or max(1, int(step / max(done, 1e-9) / self.descent_steps))
         descent, phase = divmod(done * self.descents / LAST_DESCENT_ENDS, 1)
         if descent > self.descent:
-            self.descent, self.temperature = int(descent), self.reheated
+            self.descent = int(descent)
+            self.temperature = self.reheated if descent < self.descents else self.temperature
             return True
+        if descent >= self.descents:
+            return False
         rate = (-uphill / self.temperature).exp().nanmean(0)
         if not descent:
             self.reheated = torch.where(rate > self._share(REHEAT_PHASE), self.temperature, self.reheated)
