@@ -4,7 +4,9 @@ Throughout the library a batch is the *last* axis: n designs of D codes are a (D
 scalar variable is then a contiguous row, and sums over a design's few elements vectorize.
 """
 
+import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -45,6 +47,14 @@ class Space:
         }
         self.plain = not self.tables and not any(v.shape for v in kinds)
         self.nominal = column([_nominal(v) for v in kinds])
+
+    @cached_property
+    def designs(self) -> float:
+        """How many there are."""
+        choices = self.width[:, 0] + 1
+        for rows in self.orders:
+            choices[rows] = torch.arange(1, rows.stop - rows.start + 1, device=self.device)
+        return math.inf if len(self.free) else float(choices.prod())
 
     def decode(self, codes: Tensor) -> dict[str, Tensor]:
         """Codes (D, n) as the model receives them: (n,) or (n, size) by name. One design (D,) has no n."""

@@ -97,9 +97,8 @@ class Annealing:
         else:
             designs, each = min(1024, 2**17 // (footprint + 8 * space.size)), max(4, space.size**2 // 8)
         # Trying each design of a small discrete space many times over gains nothing.
-        distinct = math.inf if len(space.free) else float((space.width + 1).prod())
         designs = 1 if evaluator.simulation else max(16, designs)
-        designs = int(max(1, min(designs, distinct / 8, budget / _steps(space.size))))
+        designs = int(max(1, min(designs, space.designs / 8, budget / _steps(space.size))))
         proposals = self.proposals or min(designs, each)
         return self.chains or max(1, designs // proposals), proposals
 
@@ -110,7 +109,8 @@ class Annealing:
         x[:, 0] = first
         chains = Chains(gate, x, Moves(space, rich, self.step_size), proposals, random, rich and not len(space.free))
         steps = _steps(space.size)
-        if count * proposals >= 16 and not len(space.free):  # no refinement can make up for a short search here
+        # No refinement can make up for a short search of a discrete space, unless that has seen it many times over.
+        if not len(space.free) and 16 <= count * proposals < 20 * space.designs / steps:
             steps = max(steps, min(30_000, max(2000, (40 if chains.moves.guided else 300) * space.size)))
         effort = Effort(gate, self.steps, 2**62 if self.cooling else steps)
 

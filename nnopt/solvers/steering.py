@@ -25,7 +25,7 @@ class Steering:
         self.temperature = self.reheated = hottest
         self.course = {0.0: acceptance} | (ORDER_COURSE if guided else {1.0: FINAL_ACCEPTANCE / size})
         self.descent_steps = size * (ORDER_DESCENT_PROPOSALS / proposals if guided else DESCENT_STEPS)
-        self.descents, self.descent, self.wanted = 0, 0, acceptance
+        self.descents, self.descent, self.stages, self.wanted = 0, 0, 0, acceptance
 
     def _share(self, phase: float) -> float:
         return math.exp(np.interp(phase, list(self.course), np.log(list(self.course.values()))))
@@ -44,7 +44,10 @@ class Steering:
         if not descent:
             self.reheated = torch.where(rate > self._share(REHEAT_PHASE), self.temperature, self.reheated)
         self.wanted = self._share(REHEAT_PHASE + (1 - REHEAT_PHASE) * phase if descent else phase)
-        self.temperature = self.temperature * (1 + 0.03 * (1 - rate / self.wanted)).nan_to_num(1).clamp(min=0.8)
+        # A descent of few stages needs a firmer hand.
+        self.stages += 1
+        gain = min(0.3, max(0.03, 4 * done * self.descents / self.stages))
+        self.temperature = self.temperature * (gain * (1 - rate / self.wanted).nan_to_num(0).clamp(min=-8)).exp()
         return False
 
 
