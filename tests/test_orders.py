@@ -6,7 +6,7 @@ import torch
 from nnopt import Annealing, Integer, Permutation, Problem, Simulator, solve
 from nnopt.problem.probe import open_gate
 from nnopt.solvers.chains import Chains
-from nnopt.solvers.crossing import graft
+from nnopt.solvers.crossing import ROUNDS, graft
 from nnopt.solvers.guides import LOTS, PARTNERS, Mix, Partners
 from nnopt.solvers.moves import Moves
 from nnopt.solvers.orders import Orders
@@ -154,3 +154,15 @@ def test_two_orders_a_count_and_a_limit():
 def test_a_simulator_can_be_annealed_over_a_long_order():
     misplaced = Simulator(lambda order: float(abs(order - list(range(15))[::-1]).sum()))
     assert solve(Problem(misplaced, variables={"order": Permutation(15)}), budget=3000).objective <= 4
+
+
+def test_stall_does_not_end_a_run_while_it_is_hot():
+    results = [solve(grid_tour(), Annealing(stall=5), budget=60_000, refine=False, seed=seed) for seed in range(3)]
+    assert all(result.objective < 45 and result.evaluations < 59_000 for result in results)
+
+
+@pytest.mark.parametrize("steps", [200, 250])
+def test_the_last_descent_is_crossed_too_and_every_step_has_a_temperature(steps):
+    seen, annealing = [], Annealing(steps=steps, first_temperature=1.0)
+    solve(grid_tour(), annealing, refine=False, callback=lambda progress: seen.append(progress.metrics["temperature"]))
+    assert len(seen) == steps + ROUNDS

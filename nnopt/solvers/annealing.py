@@ -34,7 +34,8 @@ class Annealing:
         final_temperature: the run ends there.
         cooling: for each stage, the factor r of a geometric schedule or the decrement d of a linear one.
         stage: steps at each temperature.
-        stall: end after this many stages in which the best design did not improve.
+        stall: end after this many stages in which the best design did not improve. The adaptive schedule
+            counts only those in the colder half of a descent.
         min_acceptance: end after a stage in which a smaller share of the proposals was accepted.
         moves: "textbook" or "rich"; see `nnopt.solvers.moves`.
         step_size: the longest move, as a share of a variable's range.
@@ -137,16 +138,21 @@ class Annealing:
             before, watched, accepted = gate.best_rank.clone(), [], torch.zeros_like(hottest)
             for _ in range(self.stage):
                 if effort(step) >= 1:
-                    return
+                    break
                 yield Step(chains.advance(temperature), {"temperature": temperature})
                 watched.append(chains.uphill)
                 accepted = accepted + chains.accepted.double().mean(0) if self.min_acceptance else accepted
                 step += 1
+            if not watched:
+                return
             done = effort(step)
             if schedule == "adaptive":
                 if steering.steer(torch.cat(watched), step, done) and chains.eager and chains.moves.lone_order:
                     # The record from before this descent is a donor too, in case the descent has beaten it.
-                    yield from cross(gate, torch.cat([record[:, None], chains.x], 1), count * proposals, chains.random)
+                    for found in cross(
+                        gate, torch.cat([record[:, None], chains.x], 1), count * proposals, chains.random
+                    ):
+                        yield Step(found, {"temperature": temperature})
                     record = gate.best_x
                 temperature = steering.temperature
                 if not (self.proposals or chains.moves.guided):
@@ -159,7 +165,8 @@ class Annealing:
                 temperature = hottest * (self.cooling**stage if self.cooling else (coldest / hottest) ** done)
             # These rules make the host wait for the device, so they run only when asked for.
             if self.cooling or self.stall or self.min_acceptance:
-                idle = (idle + 1) * (gate.best_rank >= before)
+                # The adaptive schedule is meant to be hot for a while, and no record is to be expected then.
+                idle = (idle + 1) * (gate.best_rank >= before) * (schedule != "adaptive" or steering.cold)
                 ended = (temperature < coldest) | (idle >= (self.stall or math.inf))
                 if (ended | (accepted / self.stage < (self.min_acceptance or 0))).all():
                     return

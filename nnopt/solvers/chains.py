@@ -65,7 +65,7 @@ class Chains:
         return found
 
     def _combine(self, x: Tensor, before: Tensor, rise: Tensor, accepted: Tensor) -> None:
-        """Makes the accepted moves of a lone permutation together, if the model confirms that their effects add up."""
+        """Makes a lone permutation's accepted moves together, if that does as well as their sum or the best alone."""
         orders, most = self.moves.lone_order, min(MOST_COMBINED, min(len(x), self.proposals) // 8)
         if orders is None or most < 4:
             return

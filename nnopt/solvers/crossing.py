@@ -5,23 +5,27 @@ every element with two, and often one whole tour. Element v has two ends, 2v and
 gives each end the end at the other side of its link.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from nnopt.problem.gate import Gate
-from nnopt.solvers.loop import Step, Steps
+from nnopt.problem.limits import Evaluation
 from nnopt.solvers.streams import Streams
 
 ROUNDS = 12
 
 
-def cross(gate: Gate, donors: Tensor, designs: int, random: Streams) -> Steps[None]:
+def cross(gate: Gate, donors: Tensor, designs: int, random: Streams) -> Iterator[Evaluation]:
     """From `donors` (n, C, N), in steps that cost about as much as `designs` moves. The gate keeps any improvement."""
     count = designs // (2 * donors.shape[1])
-    for _ in range(ROUNDS if count else 0):
+    for _ in range(ROUNDS):
+        if not count or gate.late or gate.remaining <= 0:
+            return
         best = gate.best_x[:, None].expand_as(donors)
         children = graft(best.long(), donors.long(), count, random)
-        yield Step(gate.evaluate(children.flatten(1).to(donors.dtype)))
+        yield gate.evaluate(children.flatten(1).to(donors.dtype))
 
 
 def graft(order: Tensor, donor: Tensor, count: int, random: Streams) -> Tensor:

@@ -20,10 +20,11 @@ def climb(gate: Gate, active: Tensor, random: Streams) -> Steps[None]:
     """From the best design of each `active` instance, until no neighbor is better."""
     space, costly = gate.space, gate.evaluator.simulation is not None
     plain = [row for row in space.stepped.tolist() if not any(rows.start <= row < rows.stop for rows in space.orders)]
-    unit_steps = torch.eye(space.size, dtype=torch.float64, device=active.device)[:, plain, None]
+    every = torch.arange(space.size, device=active.device)
+    unit_steps = (every[:, None] == every[plain]).double()[..., None]
     count = len(space.stepped) - 1 if costly else RANDOM_NEIGHBORS
     if space.orders and not costly and not len(space.free):
-        count = min(4096, space.size**2)
+        count = min(4096, space.size**2, 2**20 // space.size)  # a step must not overrun a deadline by much
     while len(active := active[gate.can_afford(active)]):
         x, before = take(gate.best_x, active)[:, None], gate.best_rank.clone()
         moves = Moves(space, rich=True, step=0.5, continuous=False)

@@ -30,6 +30,10 @@ class Steering:
     def _share(self, phase: float) -> float:
         return math.exp(np.interp(phase, list(self.course), np.log(list(self.course.values()))))
 
+    @property
+    def cold(self) -> bool:
+        return self.wanted < self._share(0.5)
+
     def steer(self, uphill: Tensor, step: int, done: float) -> bool:
         """Sets the temperature from a stage's rises, and tells whether a descent has just ended."""
         self.descents = self.descents or max(1, int(step / max(done, 1e-9) / self.descent_steps))
