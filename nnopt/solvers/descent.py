@@ -80,7 +80,7 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
         return (lacking[owner[rows]] > 0) | (rank < best[owner[rows]])
 
     def worth_restoring() -> Tensor:
-        return (lacking > 0.6 * half)[owner]
+        return (lacking > 0.8 * half)[owner]
 
     # On curved equalities, how soon a start converges says too little about where the others are going.
     several = rivals and len(owner) > gate.size and not limits.equalities

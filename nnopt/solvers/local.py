@@ -101,13 +101,22 @@ def _strides(space: Space) -> Tensor:
 
 
 def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) -> Steps[Tensor]:
-    """Starts (D, K, N) in basins next to the best one: the best design, with a variable or two from `fresh`.
+    """Starts (D, K, N) in basins next to the best one: the best design, with a variable or two changed.
 
+    Half take those from `fresh`, and in the others one variable takes another's place in its range.
     If the landscape is rugged and the model cheap, a greedy random walk first picks out the deeper basins.
     """
     space, count = gate.space, fresh.shape[1]
     lots = random.uniform(space.size, count)
-    x = torch.where(lots > lots.amin(0) + 1 / space.size, take(gate.best_x, active)[:, None], fresh)
+    best = take(gate.best_x, active)
+    x = torch.where(lots > lots.amin(0) + 1 / space.size, best[:, None], fresh)
+    # Like variables, such as a truss's members, tend to have like good values.
+    unit, (taker, giver) = (
+        space.to_unit(best)[:, None].repeat(1, count // 2, 1),
+        lots[:, : count // 2].topk(2, 0).indices,
+    )
+    unit.scatter_(0, taker[None], unit.gather(0, giver[None]))
+    x[:, : count // 2] = space.from_unit(unit.flatten(1)).view_as(unit)
     for rows in space.orders:
         x[rows] = fresh[rows]
     cheap = not gate.evaluator.simulation and gate.evaluator.traits.footprint < 2000
