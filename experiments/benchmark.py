@@ -154,16 +154,22 @@ def throughput(size):
     def rastrigin(x):
         return (x * x + 10 - 10 * np.cos(2 * np.pi * x)).sum()
 
-    task = Task(Rastrigin(10), max_evals=budget)
-    cuckoo = timed(lambda: CuckooSearch(population_size=25, seed=0).run(task))[1] / task.evals
+    def niapy():
+        CuckooSearch(population_size=25, seed=0).run(task := Task(Rastrigin(10), max_evals=budget))
+        return task.evals
+
+    evaluations, cuckoo = timed(niapy, size.repeats)
     found, seconds = timed(
-        lambda: dual_annealing(rastrigin, [(-5.12, 5.12)] * 10, maxfun=budget, no_local_search=True, rng=0)
+        lambda: dual_annealing(rastrigin, [(-5.12, 5.12)] * 10, maxfun=budget, no_local_search=True, rng=0),
+        size.repeats,
     )
     for solver, peer, theirs in [
-        (nnopt.Cuckoo(), "niapy", cuckoo),
+        (nnopt.Cuckoo(), "niapy", cuckoo / evaluations),
         (nnopt.Annealing(), "`dual_annealing`", seconds / found.nfev),
     ]:
-        result, ours = timed(lambda: nnopt.solve(problem, solver, seed=seeds, budget=budget, refine=False))
+        result, ours = timed(
+            lambda: nnopt.solve(problem, solver, seed=seeds, budget=budget, refine=False), size.repeats
+        )
         work = f"one evaluation of `{type(solver).__name__}`, {len(seeds):,} runs of 10-D `rastrigin`"
         yield row(work, ours / int(result.evaluations.sum()), peer, theirs, "")
 
