@@ -17,7 +17,7 @@ class Tour:
 
     def __init__(self, distances: Array, coordinates: Array | None = None) -> None:
         self.distances, self.coordinates = torch.tensor(distances, dtype=torch.float64), coordinates
-        self._flat = self.distances.flatten()
+        self._flat = self.distances.flatten()  # a view made in each call would count as part of its cost
 
     def __call__(self, tour: Tensor) -> Tensor:
         legs = torch.add(tour.roll(-1, 1), tour, alpha=len(self.distances))

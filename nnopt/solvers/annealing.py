@@ -97,8 +97,8 @@ class Annealing:
             designs, each = min(384, 2**19 // (footprint + 2 * space.size)), max(8, space.size)
         else:
             designs, each = min(1024, 2**17 // (footprint + 8 * space.size)), max(4, space.size**2 // 8)
-        # Trying each design of a small discrete space many times over gains nothing.
         designs = 1 if evaluator.simulation else max(16, designs)
+        # Trying each design of a small discrete space many times over gains nothing.
         designs = int(max(1, min(designs, space.designs / 8, budget / _steps(space.size))))
         proposals = self.proposals or min(designs, each)
         return self.chains or max(1, designs // proposals), proposals
@@ -149,9 +149,8 @@ class Annealing:
             if schedule == "adaptive":
                 if steering.steer(torch.cat(watched), step, done) and chains.eager and chains.moves.lone_order:
                     # The record from before this descent is a donor too, in case the descent has beaten it.
-                    for found in cross(
-                        gate, torch.cat([record[:, None], chains.x], 1), count * proposals, chains.random
-                    ):
+                    donors = torch.cat([record[:, None], chains.x], 1)
+                    for found in cross(gate, donors, count * proposals, chains.random):
                         yield Step(found, {"temperature": temperature})
                     record = gate.best_x
                 temperature = steering.temperature

@@ -37,7 +37,8 @@ def graft(order: Tensor, donor: Tensor, count: int, random: Streams) -> Tensor:
     flipped = ((random.uniform(size, chains) < 0.5) | (beside == theirs.flip(1)).any(1)) > (beside == theirs).any(1)
     other = _links(2 * donor + flipped.gather(0, donor))
     # A loop is named by its lowest end. Each round looks twice as far along it.
-    loop, ahead = torch.minimum(own, own.gather(0, own)), other.gather(0, own)
+    ends = torch.arange(2 * size, device=order.device)[:, None, None]
+    loop, ahead = own.minimum(ends), other.gather(0, own)
     for _ in range(size.bit_length()):
         loop, ahead = loop.minimum(loop.gather(0, ahead)), ahead.gather(0, ahead)
     lots = random.uniform(2 * size, count, chains).gather(0, loop[:, None].expand(-1, count, -1, -1))

@@ -111,10 +111,8 @@ def _hop(gate: Gate, fresh: Tensor, active: Tensor, turn: int, random: Streams) 
     best = take(gate.best_x, active)
     x = torch.where(lots > lots.amin(0) + 1 / space.size, best[:, None], fresh)
     # Like variables, such as a truss's members, tend to have like good values.
-    unit, (taker, giver) = (
-        space.to_unit(best)[:, None].repeat(1, count // 2, 1),
-        lots[:, : count // 2].topk(2, 0).indices,
-    )
+    unit = space.to_unit(best)[:, None].repeat(1, count // 2, 1)
+    taker, giver = lots[:, : count // 2].topk(2, 0).indices
     unit.scatter_(0, taker[None], unit.gather(0, giver[None]))
     x[:, : count // 2] = space.from_unit(unit.flatten(1)).view_as(unit)
     for rows in space.orders:

@@ -19,6 +19,7 @@ RANDOM_NEIGHBORS = 96
 def climb(gate: Gate, active: Tensor, random: Streams) -> Steps[None]:
     """From the best design of each `active` instance, until no neighbor is better."""
     space, costly = gate.space, gate.evaluator.simulation is not None
+    moves = Moves(space, rich=True, step=0.5, continuous=False)
     plain = [row for row in space.stepped.tolist() if not any(rows.start <= row < rows.stop for rows in space.orders)]
     every = torch.arange(space.size, device=active.device)
     unit_steps = (every[:, None] == every[plain]).double()[..., None]
@@ -27,7 +28,6 @@ def climb(gate: Gate, active: Tensor, random: Streams) -> Steps[None]:
         count = min(4096, space.size**2, 2**20 // space.size)  # a step must not overrun a deadline by much
     while len(active := active[gate.can_afford(active)]):
         x, before = take(gate.best_x, active)[:, None], gate.best_rank.clone()
-        moves = Moves(space, rich=True, step=0.5, continuous=False)
         neighbors = torch.cat([x + unit_steps, x - unit_steps, moves(x, count, random.among(active))[:, :, 0]], 1)
         neighbors, owner = _novel(gate, neighbors.flatten(1), active.repeat(neighbors.shape[1]))
         if len(owner):

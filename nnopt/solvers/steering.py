@@ -9,7 +9,7 @@ from torch import Tensor
 REHEAT_PHASE = 0.1  # the point of the first descent that later ones start from
 FINAL_ACCEPTANCE = 0.015  # over the number of variables
 DESCENT_STEPS = 150  # for each variable
-# Guided moves on an order are accepted about as often whatever its size. Good orders take shape between the middle two.
+# Guided moves on an order are accepted about as often whatever its size. Good orders take shape between the first two.
 ORDER_COURSE = {REHEAT_PHASE: 0.13, 0.92: 0.003, 1.0: 0.0002}
 ORDER_DESCENT_PROPOSALS = 1000  # for each element
 LAST_DESCENT_ENDS = 0.98  # of the effort, so that there is time to use what it found
