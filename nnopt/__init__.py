@@ -8,7 +8,7 @@ from nnopt.prediction.predictor import Predictor
 from nnopt.prediction.report import Report
 from nnopt.prediction.training import train
 from nnopt.problem.definition import Problem
-from nnopt.problem.simulation import SimulatorError
+from nnopt.problem.outcomes import SimulatorError
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.variables import Choice, Integer, Permutation, Real
 from nnopt.solvers.annealing import Annealing

@@ -1,4 +1,4 @@
-"""Fitting the online steps to a trained network: which heads to keep and try, and how far repair goes."""
+"""Fitting the online steps to a trained network: which heads to keep and try, and the plane of equalities."""
 
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ from nnopt.problem.batches import take
 
 # A head or a place on the shortlist is kept if it brings the best design nearer by this share of the box.
 NEARER = 0.003
+PLANE_PARAMETERS = 1024  # beyond this, fitting a plane takes longer than the rest of a short training
 
 
 def with_heads(networks: Networks, heads: Tensor) -> Networks:
@@ -20,7 +21,7 @@ def with_heads(networks: Networks, heads: Tensor) -> Networks:
     return replace(networks, stacks=[[*layers, (weight, bias)]], heads=len(heads), shortlist=len(heads))
 
 
-def calibrate(labeler: Labeler, networks: Networks, held: Labels, unsolvable: bool, prune: bool) -> Networks:
+def calibrate(labeler: Labeler, networks: Networks, held: Labels, prune: bool) -> Networks:
     """On labels that were `held` out of training. With too few of them, nothing is cut."""
     space = labeler.evaluator.space
     target = space.to_unit(held.x)[:, None]
@@ -37,11 +38,6 @@ def calibrate(labeler: Labeler, networks: Networks, held: Labels, unsolvable: bo
         # Held-out labels are few, so one more head than they ever needed is kept for safety.
         needed = int((reached > reached[-1] + NEARER).any(1).sum()) + 1
         networks = replace(networks, shortlist=min(networks.heads, needed + (needed > 1)))
-    if unsolvable and held.size >= 1000 and not labeler.evaluator.simulation:
-        trusting = replace(networks, repair_suffices=True)
-        repaired = labeler.predict(held.parameters, 0.92, trusting, refine=False)
-        if repaired.size == held.size and repaired.feasible.double().mean() >= 0.9995:
-            return trusting
     return networks
 
 
@@ -49,7 +45,7 @@ def find_plane(labeler: Labeler, labels: Labels) -> Tensor | None:
     """The projection onto the linear equalities, if their offsets are linear in the parameters too."""
     evaluator, traits, space = labeler.evaluator, labeler.evaluator.traits, labeler.evaluator.space
     count, inputs = traits.limits.linear_equalities, len(labels.parameters) + 1
-    if traits.slopes is None or not count or len(space.stepped):
+    if traits.slopes is None or not count or len(space.stepped) or inputs > PLANE_PARAMETERS:
         return None
     # At one fixed design, the residuals vary with the parameters alone.
     parameters = labeler.evaluator.parameter_space.from_unit(labeler.uniform(inputs - 1, 2 * inputs + 8))

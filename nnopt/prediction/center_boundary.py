@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from nnopt.prediction.continuing import carried_over
 from nnopt.prediction.labels import Labeler, Labels, solvable
 from nnopt.prediction.networks import ACTIVATIONS, Layers, Networks, forward, fresh_layers
 from nnopt.problem.checks import check_count, check_option
@@ -58,6 +59,10 @@ class CenterBoundary:
     def _activations(self) -> tuple[str, ...]:
         return (self.activations,) * len(self.layers) if isinstance(self.activations, str) else self.activations
 
+    def check_continues(self, init: Networks) -> None:
+        if (self.layers, self._activations) != (init.widths, init.activations):
+            raise ValueError(f"to continue init, set layers={init.widths} and activations={init.activations}")
+
     def fit(self, labeler: Labeler, given: Labels | None, init: Networks | None) -> tuple[Networks, bool]:
         """The networks, and whether Ctrl-C cut the training short. `given` are the user's own labels."""
         space, domain = labeler.evaluator.space, labeler.domain
@@ -66,17 +71,16 @@ class CenterBoundary:
             raise ValueError(f"CenterBoundary fits at most {MAX_WEIGHTS:,} weights, got {weights:,}; use MultiHead()")
         if given is None:
             parameters = labeler.draw(self.samples) if labeler.samples is None else labeler.samples
-            until = 0.85 if labeler.allowance.deadline == float("inf") else 0.5
+            until = 1 if labeler.allowance.deadline == float("inf") else 0.6
             given = labeler.in_portions(parameters, until, lambda part: labeler.solve(part, until), 100)
-        labels = solvable(given)
+        labels = solvable(labeler, given)
         center = space.inside(labels.x)
         divided = self.split and TINY <= center.double().mean() <= 1 - TINY
         sets = {"center": labels.where(center), "boundary": labels.where(~center)} if divided else {"all": labels}
         stacks = [fresh_layers(sizes, labeler.generator) for _ in sets]
-        if init is not None and [[w.shape for w, _ in s] for s in init.stacks] == [
-            [w.shape for w, _ in s] for s in stacks
-        ]:
-            stacks = init.on(domain).stacks
+        if init is not None:
+            old = carried_over(labeler, init).stacks
+            stacks = [list(old[0]), list(old[-1])][-len(sets) :]
         networks = Networks(
             domain,
             stacks,
@@ -87,7 +91,7 @@ class CenterBoundary:
         )
         try:
             for index, (name, part) in enumerate(sets.items()):
-                until = labeler.spent() + (0.9 - labeler.spent()) / (len(sets) - index)
+                until = labeler.spent() + (1 - labeler.spent()) / (len(sets) - index)
                 self._fit(
                     labeler,
                     name,

@@ -7,6 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,19 +19,23 @@ from nnopt.files import replacing
 from nnopt.prediction.networks import Networks
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
-from nnopt.problem.evaluator import Evaluator, Traits
+from nnopt.problem.evaluator import Evaluator
 from nnopt.problem.gate import Gate
 from nnopt.problem.guard import function_name
-from nnopt.problem.limits import Limits
+from nnopt.problem.limits import FEASIBLE_BELOW, Limits
 from nnopt.problem.slopes import linearize
 from nnopt.problem.tracing import RULES
+from nnopt.problem.verdict import verdict
 from nnopt.solvers.run import evaluating
 
 # The shares of a head's retreat at which the graph tries a design. If none is feasible, it gives the first.
-RETREATS = torch.tensor([1.0, 0.2, 0.0], dtype=torch.float32)[:, None, None]
+RETREATS = torch.tensor([1.0, 0.2, 0.0], dtype=torch.float32, device="cpu")[:, None, None]
 MAX_EQUALITIES, EQUALITY_ROUNDS = 6, 3
-UNFIT = torch.tensor(1e300, dtype=torch.float64)
-ARITHMETIC = {*RULES, "clamp", "clamp_min", "clamp_max"}
+UNFIT = torch.tensor(1e300, dtype=torch.float64, device="cpu")
+ARITHMETIC = {*RULES, "clamp", "clamp_min", "clamp_max", "clip", "iadd", "isub", "imul", "itruediv", "masked_fill"}
+CHECKED = 2000  # random cases on which the runtime is compared with the model
+# The graph allows this share of the tolerance. The rest is for the runtime, which rounds differently.
+CAUTION = 0.9
 
 
 class _Graph(torch.nn.Module):
@@ -50,18 +55,21 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         raise ImportError("exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder") from error
     device, old = torch.device("cpu"), saved.traits.limits
     networks = saved.networks.to(device)
-    with evaluating(problem, device) as evaluator:
+    with device, evaluating(problem, device) as evaluator:
         space, domain, limits = evaluator.space, networks.domain, Limits(problem, old.outputs, device)
         limits.calibrate(old.typical.cpu(), old.spread)
         linear = None if saved.traits.slopes is None else saved.traits.slopes.cpu()
-        evaluator.traits = Traits(limits, guarded=saved.traits.guarded, slopes=linear)
-        shares = torch.rand(len(domain.low), 200, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        evaluator.traits = replace(saved.traits, limits=limits, slopes=linear, order=min(saved.traits.order, 1))
+        shares = torch.rand(len(domain.low), CHECKED, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
 
-        slopes = _equality_slopes(evaluator, networks, example[:8].T)
+        slopes, constant = _equality_slopes(evaluator, networks, example[:8].T)
 
-        def verified(parameters: Tensor) -> tuple[Tensor, Tensor]:
-            """The best of every head's design and of points along its retreat, all in one call of the model."""
+        def verified(parameters: Tensor) -> tuple[Tensor, ...]:
+            """The best of every head's design and of points along its retreat, all in one call of the model.
+
+            After `x` and `feasible` come its codes and values, which are only for checking the graph.
+            """
             outputs = networks.by_head(parameters.clamp(domain.low, domain.high))
             unit = outputs[: space.size]
             if networks.retreats:
@@ -74,10 +82,14 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
                     for _ in range(EQUALITY_ROUNDS):
                         x = _onto_equalities(evaluator, slopes, x, tiled)
                 inputs, found = evaluator.named(x, tiled)
-                score = _score(limits, limits.stack(inputs | found))
+                values = limits.stack(inputs | found)
+                score = _score(limits, values, constant @ x.abs())
             lowest, best = score.unflatten(0, (count, -1)).min(0)
-            chosen = x.unflatten(1, (count, -1)).gather(1, best.expand(space.size, 1, -1))[:, 0]
-            return _as_values(evaluator, chosen), lowest < UNFIT
+            codes, values = (
+                part.unflatten(1, (count, -1)).gather(1, best.expand(part.shape[0], 1, -1))[:, 0]
+                for part in (x, values)
+            )
+            return _as_values(evaluator, codes), lowest < UNFIT, codes, values
 
         def candidates(parameters: Tensor) -> tuple[Tensor]:
             designs = _as_values(evaluator, networks.proposals(space, parameters))
@@ -86,16 +98,18 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         model, obstacle = None, "a simulator"
         if not evaluator.simulation:
             try:
-                model = _convert(verified, example, ["x", "feasible"])
+                model, share = _checked(
+                    _convert(verified, example, ["x", "feasible", "codes", "values"]), evaluator, example
+                )
             except Exception as error:  # the exporter and the runtime raise many kinds
                 obstacle = (
                     f"one that ONNX cannot express ({str(error.__cause__ or error).strip().splitlines()[0][:200]})"
                 )
         if model is None:
             model, share = _convert(candidates, example, ["candidates"]), 0.0
+            _check_candidates(model, example, candidates(example.T)[0])
             note = f"It gives only the raw, unverified `candidates`, because the model is {obstacle}."
         else:
-            share = float(verified(example.T)[1].double().mean())
             note = f"It gives `x`, and the model's verdict `feasible`, true for {share:.0%} of random cases."
         model.doc_string = note
         with replacing(path) as temporary:
@@ -105,14 +119,21 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         return note
 
 
-def _equality_slopes(evaluator: Evaluator, networks: Networks, parameters: Tensor) -> Tensor | None:
-    """The equalities' Jacobian (E, D) at typical designs, if there are few enough to repair in the graph."""
+def _equality_slopes(evaluator: Evaluator, networks: Networks, parameters: Tensor) -> tuple[Tensor | None, Tensor]:
+    """The equalities' Jacobian (E, D) at typical designs, if there are few enough to repair in the graph.
+
+    Also the magnitudes (M, D) of the slopes of the limits that are linear, and 0 for the rest.
+    """
     limits, space = evaluator.traits.limits, evaluator.space
-    if evaluator.simulation or not len(space.free) or not 0 < limits.equality.sum() <= MAX_EQUALITIES:
-        return None
+    if not evaluator.traits.order or not len(space.free) or not limits.count:
+        return None, parameters.new_zeros(limits.count, space.size)
     gate = Gate(evaluator, parameters, torch.zeros(parameters.shape[1], dtype=torch.int64))
-    jacobian = linearize(gate, networks.proposals(space, parameters), None)[1][1:][limits.equality[:, 0]]
-    return space.widened(jacobian.nanmean(2))
+    jacobian = linearize(gate, networks.proposals(space, parameters), None)[1][1:]
+    linear = torch.isclose(jacobian, jacobian[..., :1], rtol=1e-9, atol=0).all((1, 2))
+    constant = space.widened(jacobian[..., 0].abs().where(linear[:, None], 0))
+    if not 0 < limits.equality.sum() <= MAX_EQUALITIES:
+        return None, constant
+    return space.widened(jacobian[limits.equality[:, 0]].nanmean(2)), constant
 
 
 def _onto_equalities(evaluator: Evaluator, slopes: Tensor, x: Tensor, parameters: Tensor) -> Tensor:
@@ -134,14 +155,21 @@ def _onto_equalities(evaluator: Evaluator, slopes: Tensor, x: Tensor, parameters
     return x.clamp(space.low, space.high)
 
 
-def _score(limits: Limits, values: Tensor) -> Tensor:
-    """The objective where feasible. Only comparisons judge, since ONNX's reductions pass over NaN."""
+def _score(limits: Limits, values: Tensor, terms: Tensor) -> Tensor:
+    """The objective where feasible. Only comparisons judge, since ONNX's reductions pass over NaN.
+
+    The graph knows the `terms` of linear limits only, so it holds any other limit near zero exactly.
+    """
     objective = values[limits.objective_row]
     fit = objective.abs() < UNFIT
+    if len(limits.unjudged):
+        fit = fit & (values.index_select(0, limits.unjudged).abs() < UNFIT).all(0)
     if limits.count:
-        residuals, scale = limits.measure(values)
+        ends = limits.ends(values)
+        scale = limits.scale(ends, *limits.zero_scale(terms)) if limits.ever_zero else ends.abs()
         scale = limits.with_absolute(scale) if limits.problem.absolute else scale
-        fit = fit & (limits.excess(residuals) <= scale * limits.problem.relative).all(0)
+        within = limits.excess(limits.measure(values)[0]) <= scale * (CAUTION * limits.tolerance)
+        fit = fit & (within & (ends.abs() < UNFIT)).all(0)
     return torch.where(fit, objective if limits.problem.sign > 0 else -objective, UNFIT)
 
 
@@ -151,11 +179,19 @@ class _DoubleScalars(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = function_name(func).strip("_")
         if name in ARITHMETIC and any(isinstance(a, Tensor) and a.dtype == torch.float64 for a in args):
-            args = [
-                torch.tensor(a, dtype=torch.float64) if type(a) in (int, float) and float(np.float32(a)) != a else a
-                for a in args
-            ]
+            ends = name in ("clamp", "clip")  # whose two ends must both be numbers, or both tensors
+            args = [_as_double(a, ends) for a in args]
+            kwargs = {
+                key: value if key == "alpha" else _as_double(value, ends) for key, value in (kwargs or {}).items()
+            }
         return func(*args, **(kwargs or {}))
+
+
+def _as_double(value: Any, always: bool) -> Any:
+    number = isinstance(value, int | float) and not isinstance(value, bool)
+    return (
+        torch.tensor(value, dtype=torch.float64) if number and (always or float(np.float32(value)) != value) else value
+    )
 
 
 def _as_values(evaluator: Evaluator, codes: Tensor) -> Tensor:
@@ -167,8 +203,11 @@ def _as_values(evaluator: Evaluator, codes: Tensor) -> Tensor:
 
 
 def _convert(function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor, outputs: list[str]) -> Any:
-    """The ONNX model, once ONNX Runtime has reproduced PyTorch's answers with it at another batch size."""
-    import onnxruntime
+    """The ONNX model, with its constants folded and no more.
+
+    The exporter's own optimizer takes an addend up to 1e-8 for 0, and a factor within 1e-5 of 1 for 1.
+    """
+    from onnxscript import optimizer
 
     with _quiet():
         program = torch.onnx.export(
@@ -178,19 +217,58 @@ def _convert(function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor, 
             output_names=outputs,
             dynamic_shapes=({0: torch.export.Dim("N")},),
             dynamo=True,
+            optimize=False,
             verbose=False,
         )
-    assert program is not None
+        assert program is not None
+        optimizer.inline(program.model)
+        optimizer.fold_constants(program.model)
+        optimizer.remove_unused_nodes(program.model)
     model = program.model_proto
     # The exporter notes each node's source line, which would put the user's paths into the file.
     for node in model.graph.node:
         del node.metadata_props[:]
-    session = onnxruntime.InferenceSession(model.SerializeToString(), providers=["CPUExecutionProvider"])
-    for got, expected in zip(session.run(None, {"parameters": example.numpy()}), function(example.T)):
-        scale = float(expected.double().abs().max())
-        if np.isclose(got, expected.numpy(), rtol=0, atol=1e-2 * scale).mean() < 0.7:
-            raise RuntimeError("ONNX Runtime computes other values than PyTorch")
     return model
+
+
+def _run(model: Any, parameters: Tensor) -> list[Tensor]:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4  # its errors come as exceptions too
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return [torch.from_numpy(output) for output in session.run(None, {"parameters": parameters.numpy()})]
+
+
+def _checked(model: Any, evaluator: Evaluator, parameters: Tensor) -> tuple[Any, float]:
+    """The model without its checking outputs, and its feasible share, once the user's model has confirmed it.
+
+    At the designs that ONNX Runtime itself gives, no verdict may be false, and no limited value off by the tolerance.
+    """
+    import onnx
+
+    limits, (x, _, codes, values) = evaluator.traits.limits, _run(model, parameters)
+    true_values, terms = evaluator.measured(codes, parameters.T)
+    truth = verdict(limits, limits.judge(true_values), terms)
+    error = (limits.measure(values)[0] - truth.residuals).abs()
+    allowed = (1 - CAUTION) * limits.tolerance * limits.judge(true_values).scale + 1e-13 * truth.residuals.abs()
+    other_objective = ~torch.isclose(values, true_values, rtol=1e-6, atol=1e-9 * limits.spread)[limits.objective_row]
+    del model.graph.output[2:]
+    model = onnx.utils.Extractor(model).extract_model(["parameters"], ["x", "feasible"])
+    final_x, feasible = _run(model, parameters)
+    wrong = (error > allowed + 1e-14 * limits.typical[limits.value_rows, None].clamp(max=1e4)).any(0) | other_objective
+    if (feasible & (truth.rank >= FEASIBLE_BELOW)).any() or (wrong & (truth.rank < math.inf)).any():
+        raise RuntimeError("ONNX Runtime computes other values than the model")
+    if not torch.allclose(x, final_x, rtol=1e-12, atol=0, equal_nan=True):
+        raise RuntimeError("ONNX Runtime does not repeat its own designs")
+    return model, float(feasible.double().mean())
+
+
+def _check_candidates(model: Any, parameters: Tensor, expected: Tensor) -> None:
+    """A discrete variable may round the other way now and then."""
+    close = torch.isclose(_run(model, parameters)[0], expected, rtol=0, atol=1e-3 * float(expected.abs().max()))
+    if close.double().mean() < 0.99:
+        raise RuntimeError("ONNX Runtime computes other designs than PyTorch")
 
 
 @contextlib.contextmanager

@@ -18,8 +18,6 @@ RATE = 5e-3
 # The shares of the steps after which more labels are made, and from which the objective is learned directly.
 MINING = (0.1, 0.25, 0.5)
 DIRECT_FROM = 0.25
-# The share of a budget or deadline that is kept for calibration and the report.
-RESERVE = 0.12
 
 
 @dataclass(frozen=True)
@@ -39,13 +37,12 @@ class Fitting:
         self.layers: Layers = networks.stacks[0]
         self.optimizer = Soap(self.layers)
         self.direct: DirectLoss | None = None
-        self.unsolvable, self.taken = False, 0
+        self.taken = 0
         self.labels, self.validation = labels, labels.where(labels.rank.isnan())
         self._add(self.labels, fresh=True, replacing=True)
 
     def _add(self, new: Labels, fresh: bool, replacing: bool = False) -> None:
         """Every tenth label of a fresh sample is held out, to watch for overfitting and to calibrate on."""
-        self.unsolvable |= not new.feasible.all()
         new = new.where(new.feasible)
         held = (torch.arange(new.size, device=new.rank.device) % 10 == 9) & fresh
         held &= held.cumsum(0) <= 8000 - self.validation.size
@@ -58,17 +55,15 @@ class Fitting:
 
     def run(self, warm: bool) -> None:
         labeler, plan = self.labeler, self.plan
-        began, end = labeler.spent(), 1 - RESERVE
+        timed = labeler.allowance.deadline < math.inf
         # Labels may take a simulator's whole budget, but only half of anything else.
-        labeling = (end - began) * (
-            1 if labeler.evaluator.simulation and labeler.allowance.deadline == math.inf else 0.5
-        )
+        labeling = (1 - labeler.spent()) * (1 if labeler.evaluator.simulation and not timed else 0.5)
         pending = list(zip((0, *MINING), (0.04, 0.16, 0.35, 0.45)))
         fitting, step, done = 0.0, 0, 0.0
         while done < 1 and not labeler.stopped:
             if pending and done >= pending[0][0]:
                 _, share = pending.pop(0)
-                self._mine(int(share * plan.labels), min(end, labeler.spent() + share * labeling), warm or step > 0)
+                self._mine(int(share * plan.labels), min(1, labeler.spent() + share * labeling), warm or step > 0)
             if (
                 self.direct is None
                 and plan.learn_from != "labels"
@@ -76,12 +71,14 @@ class Fitting:
             ):
                 self.direct = DirectLoss(labeler, self.networks, self.labels)
             before = labeler.spent()
-            for _ in range(10):
+            for _ in range(min(10, plan.steps - step)):
                 step += 1
                 rate = RATE * min(1, step / 50, 1.4 * (1 - done)) * (1 - 0.5 * done)
-                metrics = self._step(rate, max(0.0, 0.05 - 0.25 * done), end)
+                metrics = self._step(rate, max(0.0, 0.05 - 0.25 * done))
+                if timed and labeler.spent() >= 1:
+                    break
             fitting += labeler.spent() - before
-            left = end - labeler.spent() - labeling * sum(share for _, share in pending)
+            left = 1 - labeler.spent() - labeling * sum(share for _, share in pending)
             done = max(done, step / plan.steps, fitting / (fitting + max(left, 0)) if fitting else 0)
             if step % 100 == 0 and labeler.callback:
                 held = self.validation if self.validation.size else self.labels
@@ -100,8 +97,8 @@ class Fitting:
 
         def label(part: Tensor) -> Labels:
             if warm:
-                return labeler.warm(part, 1 - RESERVE, networks, self.labels)
-            return labeler.solve(part, 1 - RESERVE, None if networks.several_optima else Local())
+                return labeler.warm(part, 1, networks, self.labels)
+            return labeler.solve(part, 1, None if networks.several_optima else Local())
 
         targeted = int(0.3 * count) if warm and not self.plan.unlabeled else 0
         parameters = labeler.draw(count - targeted)
@@ -129,10 +126,10 @@ class Fitting:
         error = error * (((targets < 1) | (error < 0)) & ((targets > 0) | (error > 0)))
         return (error.square().sum(0) + 1e-9).sqrt()
 
-    def _step(self, rate: float, sharing: float, end: float) -> dict[str, Tensor]:
+    def _step(self, rate: float, sharing: float) -> dict[str, Tensor]:
         """One step. Early on the losing heads get a `sharing` of the pull, so that none is stranded."""
         labeler, networks, size, heads = self.labeler, self.networks, self.space.size, self.networks.heads
-        direct = self.direct if labeler.used + (2 + heads) * BATCH <= end * labeler.allowance.budget else None
+        direct = self.direct if labeler.used + (2 + heads) * BATCH <= labeler.allowance.budget else None
         unlabeled = direct is not None and self.plan.unlabeled
         rows = labeler.pick(self.labels.size, BATCH)
         parameters = labeler.draw(BATCH) if unlabeled else take(self.labels.parameters, rows)

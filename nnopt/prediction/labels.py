@@ -57,22 +57,46 @@ class Labeler:
     def __init__(
         self, evaluator: Evaluator, domain: Domain, allowance: Allowance, seed: int, callback: Callback | None
     ) -> None:
-        self.evaluator, self.domain, self.allowance, self.callback = evaluator, domain, allowance, callback
+        self.evaluator, self.domain, self.total, self.callback = evaluator, domain, allowance, callback
+        # Of the stage at hand. Its budget is the most that `used` may come to, from where it stood at the start.
+        self.allowance, self._used_before = allowance, 0
         self.generator = torch.Generator(evaluator.device).manual_seed(seed)
         self.seed, self.used, self.step = seed, 0, 0
         self.samples: Tensor | None = None  # the user's, which then stand for the whole range
-        self.stopped = False
+        self._told_to_stop = False
+
+    @property
+    def stopped(self) -> bool:
+        return self._told_to_stop or self.evaluator.down
+
+    def allow(self, calls: float, seconds: float) -> None:
+        """Begins a stage that may take these shares of the whole budget and time."""
+        total = self.total
+        self._begin(self.used + calls * total.budget, time.perf_counter() + seconds * (total.deadline - total.began))
+
+    def allow_all_but(self, calls: float, seconds: float, least_time: float = 0) -> None:
+        """Begins a stage that leaves these shares for later, but has the share `least_time` however late it is."""
+        total, span = self.total, self.total.deadline - self.total.began
+        soonest = time.perf_counter() + least_time * span if least_time else 0
+        self._begin((1 - calls) * total.budget, max(total.began + (1 - seconds) * span, soonest))
+
+    def _begin(self, budget: float, deadline: float) -> None:
+        now, self._used_before = time.perf_counter(), self.used
+        self.allowance = Allowance(min(budget, self.total.budget), max(deadline, now + 1e-6), now)
 
     def tell(self, metrics: Metrics) -> None:
         self.step += 1
         if self.callback and not self.stopped:
-            self.stopped = bool(self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics)))
+            self._told_to_stop = bool(
+                self.callback(Progress(self.step, torch.tensor(self.used, device="cpu"), metrics))
+            )
 
     def spent(self) -> float:
-        """The larger of the shares of the budget and of the time that are gone."""
+        """The larger of the shares of this stage's budget and time that are gone."""
         allowance = self.allowance
         elapsed = (time.perf_counter() - allowance.began) / (allowance.deadline - allowance.began)
-        return 1.0 if self.stopped else max(self.used / allowance.budget, elapsed)
+        calls = (self.used - self._used_before) / max(1, allowance.budget - self._used_before)
+        return 1.0 if self.stopped else max(calls, elapsed)
 
     def uniform(self, *shape: int) -> Tensor:
         return torch.rand(shape, generator=self.generator, dtype=torch.float64, device=self.evaluator.device)
@@ -104,11 +128,11 @@ class Labeler:
         start: Tensor | None = None,
     ) -> Labels:
         """Does `work` on as many of the instances as can be paid for before the share `until` is spent."""
-        allowance, floor = self.allowance, self.least_calls
-        left = until * allowance.budget - self.used
+        allowance, floor, until = self.allowance, self.least_calls, min(until, 1)
+        left = until * (allowance.budget - self._used_before) - (self.used - self._used_before)
         count = int(max(0, min(parameters.shape[1], left / floor)))
         seeds = self.seed * STREAMS + torch.arange(count, device=parameters.device) % STREAMS
-        batch = Batch(parameters[:, :count], start if start is None else start[:, :count], seeds, True)
+        batch = Batch(parameters[:, :count], start if start is None else start[:, :count], seeds, True, final=False)
         deadline = allowance.began + until * (allowance.deadline - allowance.began)
         each = left // count if count and left < math.inf else math.inf
         answer, interrupted = work(batch, Allowance(each, deadline, allowance.began))
@@ -123,7 +147,7 @@ class Labeler:
             answer.best[2 + size :],
             answer.best[0],
             answer.evaluations,
-            (answer.status == Status.BUDGET) | (answer.status == Status.DEADLINE),
+            (answer.status >= Status.BUDGET) & (answer.status <= Status.STOPPED),
         )
 
     @property
@@ -200,19 +224,25 @@ class Labeler:
 
         return self._run(parameters, until, work)
 
-    def in_portions(self, parameters: Tensor, until: float, label: Callable[[Tensor], Labels], each: float) -> Labels:
+    def in_portions(
+        self, parameters: Tensor, until: float, label: Callable[[Tensor], Labels], each: float, portion: int = 0
+    ) -> Labels:
         """Labels a growing portion at a time, so that a budget or deadline leaves no half-solved labels.
 
-        `each` is a first guess at the calls that one label takes.
+        `each` is a first guess at the calls that one label takes, and `portion` the first one's size.
         """
         done: Labels | None = None
-        first, portion, rate = 0, 8 if self.evaluator.simulation else 64, 0.0
+        first, portion, rate = 0, portion or (8 if self.evaluator.simulation else 64), 0.0
+        fewest = min(4, portion // 2)
         limited = self.allowance.budget < math.inf or self.allowance.deadline < math.inf
         while first < parameters.shape[1] and (done is None or self.spent() < until):
             left = max(1e-9, until - self.spent())
-            affordable = min(left * self.allowance.budget / (2 * each), left / (1.5 * rate) if rate else math.inf)
+            affordable = min(
+                left * (self.allowance.budget - self._used_before) / (2 * each),
+                left / (1.5 * rate) if rate else math.inf,
+            )
             count = int(min(portion if limited else 16384, affordable))
-            if done is not None and count < max(4, done.size // 16):
+            if done is not None and count < max(fewest, done.size // 16):
                 break
             before, began, count = self.used, self.spent(), max(count, 1)
             part = label(parameters[:, first : first + count])
@@ -248,10 +278,16 @@ def magnitudes(labels: Labels) -> Tensor:
     return size.clamp(min=size.nanmedian() * (0.5 if crosses_zero else 0.01) + 1e-300).nan_to_num(1.0)
 
 
-def solvable(labels: Labels) -> Labels:
+def solvable(labeler: Labeler, labels: Labels) -> Labels:
+    """The feasible labels. If the clock or a stop left none, the nearest to it, so that load alone causes no error."""
+    if not labels.feasible.any() and labels.cut_short.any() and (labeler.total.deadline < math.inf or labeler.stopped):
+        again = labels if labeler.stopped else labeler.solve(labels.parameters[:, :8], 0.8)
+        if not again.feasible.any() and (again.cut_short.any() or not again.size):
+            return labels._replace(rank=torch.zeros_like(labels.rank))
+        labels = again
     if not labels.feasible.any():
         raise ValueError(
             f"there is nothing to learn: no feasible design was found for any of {labels.size} parameter sets. "
-            "Check the limits with nnopt.solve, or allow a larger budget or more time"
+            "Check the limits with nnopt.solve, or allow a larger budget"
         )
     return labels.where(labels.feasible)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from nnopt.prediction.calibration import calibrate, find_plane, with_heads
+from nnopt.prediction.continuing import carried_over
 from nnopt.prediction.fitting import DIRECT_FROM, Fitting, Plan
 from nnopt.prediction.labels import Labeler, Labels, solvable
 from nnopt.prediction.networks import Networks, axis_waves, fresh_layers
@@ -19,6 +20,7 @@ HEADS = 12
 FREQUENCIES = (5, 15, 40)  # in radians over half of a parameter's range
 # Work, in estimated seconds on one core. Estimates stand in for the clock, so that a seed gives one result.
 LABEL_WORK, FIT_WORK = 20.0, 36.0
+LABEL_ELEMENTS = 2**23  # parameter values in all the labels
 
 
 @dataclass(frozen=True)
@@ -49,13 +51,21 @@ class MultiHead:
             check_count(width, "a layer's width")
         check_option(self.learn_from or "both", "learn_from", ["labels", "objective", "both"])
 
+    def check_continues(self, init: Networks) -> None:
+        if self.layers not in (None, init.widths):
+            raise ValueError(f"layers={self.layers} cannot continue init, whose layers are {init.widths}")
+        if self.heads and self.heads < init.heads:
+            raise ValueError(f"heads={self.heads} cannot continue init, which has {init.heads}")
+
     def fit(self, labeler: Labeler, given: Labels | None, init: Networks | None) -> tuple[Networks, bool]:
         """The networks, and whether Ctrl-C cut the training short. `given` are the user's own labels."""
         evaluator, space = labeler.evaluator, labeler.evaluator.space
         if self.learn_from not in (None, "labels") and (evaluator.simulation or not len(space.free)):
             raise ValueError(f"learn_from={self.learn_from!r} needs a differentiable model with real variables")
+        if self.labels and given is not None:
+            raise ValueError(f"labels={self.labels} has no use with optima, which are the labels")
         pilot = given if given is not None else self._pilot(labeler)
-        labels = solvable(pilot)
+        labels = solvable(labeler, pilot)
         probed = columns(
             labels, torch.arange(min(labels.size, 24 if evaluator.simulation else 256), device=space.device)
         )
@@ -65,8 +75,7 @@ class MultiHead:
         trainer = Fitting(labeler, networks, plan, labels)
         try:
             trainer.run(warm=init is not None)
-            trainer.unsolvable |= not pilot.feasible.all()
-            return calibrate(labeler, networks, trainer.validation, trainer.unsolvable, prune=self.heads is None), False
+            return calibrate(labeler, networks, trainer.validation, prune=self.heads is None), False
         except KeyboardInterrupt:
             return networks, True
 
@@ -76,6 +85,7 @@ class MultiHead:
         count = (
             48 if evaluator.simulation or evaluator.space.orders else max(32, min(512, 2000 // evaluator.space.size))
         )
+        count = min(count, max(8, self.labels // 4), self.labels) if self.labels else count
         parameters = labeler.draw(count) if labeler.samples is None else labeler.samples[:, :count]
         return labeler.in_portions(parameters, 0.15, lambda part: labeler.solve(part, 0.3), 40)
 
@@ -90,7 +100,7 @@ class MultiHead:
         limits = traits.limits
         exact = not limits.equalities and (not limits.linear_equalities or bool(evaluator.space.inside(pilot.x).all()))
         useful = not costly and free > 0 and limits.count > 0 and exact
-        affordable = labeler.allowance.budget > 2e6 and direct_work < 0.02
+        affordable = labeler.total.budget > 2e6 and direct_work < 0.02
         learn_from = self.learn_from or ("both" if useful and affordable else "labels")
         steps = int(FIT_WORK / (step_work + direct_work * (1 - DIRECT_FROM) * (learn_from != "labels")))
         # An interior-point iteration on one design, times the iterations that a label takes.
@@ -103,18 +113,20 @@ class MultiHead:
         # lead astray unless each has exactly one optimum.
         safe = bool(pilot.feasible.all()) and not several and evaluator.parameter_space.size > 12
         unlabeled = learn_from == "objective" or (learn_from == "both" and safe)
-        count = 0 if given else self.labels or (min(count, 4000) if unlabeled else count)
+        count = min(count, 4000 if unlabeled else count, LABEL_ELEMENTS // evaluator.parameter_space.size)
+        count = 0 if given else self.labels - pilot.size if self.labels else count
         steps = self.steps or min(steps, 6000 if costly else 24_000)
         return Plan(self.heads or (HEADS if several else 1), layers, steps, count, learn_from, unlabeled)
 
     def _networks(self, labeler: Labeler, labels: Labels, plan: Plan, several: bool, init: Networks | None) -> Networks:
         evaluator, limits, domain = labeler.evaluator, labeler.evaluator.traits.limits, labeler.domain
         if init is not None:
-            grown = with_heads(init.on(domain), torch.arange(max(plan.heads, init.heads)) % init.heads)
+            heads = torch.arange(max(plan.heads, init.heads), device=evaluator.device) % init.heads
+            grown = with_heads(carried_over(labeler, init), heads)
             grown.stacks[0][-1][1].view(-1, grown.heads)[:, init.heads :] += (
                 0.2 * labeler.uniform(grown.heads - init.heads).float() - 0.1
             )
-            return replace(grown, several_optima=several, repair_suffices=False, plane=find_plane(labeler, labels))
+            return replace(grown, several_optima=several, plane=find_plane(labeler, labels))
         size = evaluator.space.size
         retreats = plan.learn_from != "labels" and not limits.equalities and not bool(limits.equality.all())
         waves = (

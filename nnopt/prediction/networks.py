@@ -65,6 +65,12 @@ class Domain(NamedTuple):
         gain = torch.where(top > bottom, 2 / (top - bottom), 0)
         return Domain(low, high, gain, -gain * (bottom + top) / 2, wide if wide.any() else None)
 
+    def scaled_otherwise(self, other: "Domain") -> Tensor:
+        """(P, 1): whether only one of the two scales a parameter by its logarithm."""
+        neither = torch.zeros_like(self.low, dtype=torch.bool)
+        ours, theirs = (neither if domain.logarithmic is None else domain.logarithmic for domain in (self, other))
+        return ours != theirs
+
     def scale(self, parameters: Tensor) -> Tensor:
         if self.logarithmic is not None:
             parameters = torch.where(self.logarithmic, parameters.log(), parameters)
@@ -80,7 +86,6 @@ class Networks:
         retreats: whether each head also gives a step back to a design well inside the limits.
         shortlist: how many heads, by score, are worth an evaluation.
         several_optima: whether training saw instances with more than one local optimum.
-        repair_suffices: whether some instances have no feasible design, and repair found one for all others.
         precision: the share of the box by which the best head usually misses the optimum.
         waves: see `axis_waves`. They are extra inputs, without which narrow branches are never learned.
         plane: (D, D + P + 1), the projection of a design onto the linear equalities.
@@ -94,11 +99,15 @@ class Networks:
     shortlist: int
     retreats: bool = False
     several_optima: bool = True
-    repair_suffices: bool = False
     precision: float = 0.01
     waves: Tensor | None = None
     plane: Tensor | None = None
     stored: Tensor | None = None
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        """Of the hidden layers."""
+        return tuple(len(bias) for _, bias in self.stacks[0][:-1])
 
     def inputs(self, parameters: Tensor) -> Tensor:
         scaled = self.domain.scale(parameters)
@@ -149,9 +158,13 @@ class Networks:
         return replace(self, domain=domain, stacks=stacks, waves=waves, plane=plane, stored=stored)
 
     def on(self, domain: Domain) -> "Networks":
-        """A copy that is the same function of the parameters, written in another range's scaling."""
-        ratio = torch.where(domain.gain > 0, self.domain.gain / domain.gain, 0)
-        shift = (self.domain.offset - ratio * domain.offset).float()
+        """A copy that is the same function of the parameters, written in another range's scaling.
+
+        A parameter that is `scaled_otherwise` there has its old range laid over the new one instead.
+        """
+        otherwise = self.domain.scaled_otherwise(domain)
+        ratio = torch.where(domain.gain > 0, self.domain.gain / domain.gain, 0).masked_fill(otherwise, 1)
+        shift = (self.domain.offset - ratio * domain.offset).masked_fill(otherwise, 0).float()
 
         def rescaled(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
             direct, rest = weight[:, : len(ratio)], weight[:, len(ratio) :]

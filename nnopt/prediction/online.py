@@ -19,7 +19,6 @@ from nnopt.problem.probe import open_gate
 from nnopt.problem.slopes import linearize
 from nnopt.solvers.descent import descend, polish
 from nnopt.solvers.interior import WARM
-from nnopt.solvers.local import Local
 from nnopt.solvers.loop import Loop, Step, Steps
 from nnopt.solvers.neighborhood import climb
 from nnopt.solvers.projection import project
@@ -86,24 +85,18 @@ class Query:
         return gate.limits.judge(values.index_copy_(1, at, torch.cat(parts, 1)))
 
     def finish(self, extrapolated: Tensor, started: bool) -> Steps[None]:
-        gate, networks = self.gate, self.networks
+        gate = self.gate
         if self.refine:
             yield from self._refine(started)
-            if networks.repair_suffices and not gate.feasible.all():
-                yield from self._repair(~gate.feasible)
         elif self.found.rank.max().item() >= FEASIBLE_BELOW:
-            yield from self._repair(torch.ones_like(extrapolated))
-        elif not extrapolated.any():
+            yield from self._repair()
+        elif not extrapolated.any() and (not gate.near_zero or gate.feasible.all()):
             return
-        # Where training showed that an instance beyond repair has no feasible design, searching on is waste.
-        failed = ~gate.feasible & (not networks.repair_suffices or (self.refine and networks.several_optima))
-        for rows, thorough in ((extrapolated, True), (failed & ~extrapolated, networks.several_optima)):
-            if len(at := rows.nonzero()[:, 0]) and len(at := at[gate.can_afford(at)]):
-                with gate.only(at) as part:
-                    solver = default_solver(gate.evaluator, math.inf)
-                    if isinstance(solver, Local) and not thorough:
-                        solver = Local(starts=min(4, solver.starts))
-                    yield from search(part, solver, part.best_x.clone(), refine=True)
+        # Training cannot show that an instance has no feasible design: it may never have met the corner that has one.
+        if len(at := (extrapolated | ~gate.feasible).nonzero()[:, 0]) and len(at := at[gate.can_afford(at)]):
+            with gate.only(at) as part:
+                solver = default_solver(gate.evaluator, 1 if gate.size == 1 else math.inf)
+                yield from search(part, solver, part.best_x.clone(), refine=True)
         if self.refine:
             yield from polish(gate, gate.everyone(), Streams(gate.seeds))
 
@@ -116,11 +109,9 @@ class Query:
         gate = self.gate
         return gate.everyone() if self.count == 1 else self._merit.min(0).indices * gate.size + gate.everyone()
 
-    def _repair(self, wanted: Tensor) -> Steps[None]:
+    def _repair(self) -> Steps[None]:
         gate, chosen = self.gate, self._most_promising
-        at = chosen[
-            wanted & (self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)
-        ]
+        at = chosen[(self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)]
         owner, x = at % gate.size, take(self.x, at)
         if len(at) and self.networks.retreats:
             met = self._retreat(at, owner, x)

@@ -1,17 +1,12 @@
 """How good a predictor is, measured on parameter sets that it was not trained on."""
 
-import functools
 import math
-import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from nnopt.prediction.labels import Labeler, Labels
-from nnopt.prediction.networks import Networks
-from nnopt.problem.batches import columns, either
+CONFIDENCE = 0.95
 
 
 @dataclass(frozen=True)
@@ -64,44 +59,40 @@ class Report:
         return replace(Report(**fields), raw=Quality(**fields["raw"]), refined=Quality(**fields["refined"]))
 
     def __str__(self) -> str:
-        if not self.solvable:
+        if self.instances and not self.solvable:
+            return f"Not measured: no feasible design was found for any of {self.instances:,} held-out instances."
+        if not self.instances:
             return (
-                "Not measured: training left no time or budget for it, or no held-out instance had a feasible design."
+                "Not measured: training was stopped, or had too little time, budget or samples. Expect weak proposals, "
+                "though `predict` verifies its answers as always."
             )
-        header = (
-            "",
-            "feasible",
-            "mean gap",
-            "median gap",
-            "99% gap",
-            "worst gap",
-            "time/query",
-            "evaluations",
-        )
+        alone = math.isnan(self.refined.worst_gap) and math.isnan(self.solver_seconds)
+        against = "its own refined answers" if alone else "the best designs found"
         lines = [
-            f"On {self.instances:,} new instances, {self.solvable:,} of them solvable, against the best designs found:",
-            _row(*header),
+            f"On {self.instances:,} held-out instances, {self.solvable:,} of them solvable, against {against}:",
+            _row("", "feasible", "mean gap", "median gap", "99% gap", "worst gap", "time/query", "evaluations"),
         ]
         for name, quality in (("raw", self.raw), ("refined", self.refined)):
-            gaps = (f"{gap:.1e}" for gap in (quality.mean_gap, quality.median_gap, quality.p99_gap, quality.worst_gap))
-            lines.append(
-                _row(
-                    name,
-                    f"{quality.feasible_share:.2%}",
-                    *gaps,
-                    _time(quality.seconds),
-                    f"{quality.evaluations:.1f}",
-                )
-            )
-        lines.append(_row("solver", *[""] * 5, _time(self.solver_seconds), f"{self.solver_evaluations:.1f}"))
-        paid = (
-            f"pays for itself after {self.break_even:,.0f} refined queries"
-            if self.break_even < math.inf
-            else "does not pay for itself"
-        )
+            gaps = (quality.mean_gap, quality.median_gap, quality.p99_gap, quality.worst_gap)
+            cells = [f"{quality.feasible_share:.2%}", *("" if math.isnan(gap) else f"{gap:.1e}" for gap in gaps)]
+            lines.append(_row(name, *cells, _time(quality.seconds), f"{quality.evaluations:.1f}"))
+        if not math.isnan(self.solver_seconds):
+            lines.append(_row("solver", *[""] * 5, _time(self.solver_seconds), f"{self.solver_evaluations:.1f}"))
+        # Wilks's tolerance limit: n draws all miss a share p of the cases with a chance of (1 − p)ⁿ.
+        unseen = 1 - (1 - CONFIDENCE) ** (1 / self.solvable)
         lines.append(
-            f"Training took {self.training_seconds:.1f} s and {self.training_evaluations:,} evaluations, and {paid}."
+            f"With {CONFIDENCE:.0%} confidence, at most {unseen:.1%} of cases do worse than the worst of these."
         )
+        if alone:
+            lines.append(
+                "The time or budget was too short for the solver to look for better optima: gaps may be larger."
+            )
+        cost = f"Training took {self.training_seconds:.1f} s and {self.training_evaluations:,} evaluations"
+        if self.break_even < math.inf:
+            cost += f", and pays for itself after {self.break_even:,.0f} refined queries"
+        elif self.break_even == math.inf:
+            cost += ", and does not pay for itself"
+        lines.append(cost + ".")
         if not math.isnan(self.center_share):
             lines.append(f"Center samples: {self.center_share:.1%}.")
         return "\n".join(lines)
@@ -113,74 +104,3 @@ def _row(name: str, *cells: str) -> str:
 
 def _time(seconds: float) -> str:
     return f"{seconds * 1e6:.1f} µs" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"
-
-
-def measure(labeler: Labeler, networks: Networks, parameters: Tensor, known: Labels | None) -> tuple[Report, Labels]:
-    """The report, and the best designs that were found for `parameters`. `known` are the user's for them."""
-
-    space, ways = labeler.evaluator.space, ("solver", "raw", "refined")
-    parts: dict[str, list[Labels]] = {way: [] for way in ways}
-    seconds = dict.fromkeys(ways, 0.0)
-
-    def answer(part: Tensor) -> Labels:
-        """Each way answers the same instances. Those that any could not pay for in full are not reported on."""
-        for way in ("raw", "refined", "solver"):
-            began = time.perf_counter()
-            found = labeler.solve(part, 1) if way == "solver" else labeler.predict(part, 1, networks, way == "refined")
-            seconds[way] += time.perf_counter() - began
-            parts[way].append(found)
-            part = found.parameters
-        return found
-
-    count = labeler.in_portions(parameters, 1, answer, 200).size
-    first = torch.arange(count, device=space.device)
-    solved, raw, refined = (columns(functools.reduce(Labels.joined, parts[way]), first) for way in ways)
-    best = solved
-    for other in (raw, refined, *([] if known is None else [columns(known, first)])):
-        best = either(other.rank < best.rank, other, best)
-    everything, whole = best, ~(solved.cut_short | raw.cut_short | refined.cut_short)
-    best, solved, raw, refined = (labels.where(whole) for labels in (best, solved, raw, refined))
-    solver_seconds, raw_seconds, refined_seconds = (seconds[way] / max(1, count) for way in ways)
-    optima = best.rank[best.feasible]
-    if not len(optima):
-        return Report(instances=best.size), everything
-    scale = optima.abs().clamp(
-        min=1
-        if optima.min() * optima.max() <= 0 or optima.abs().median() < 1e-9 * labeler.evaluator.traits.limits.spread
-        else 0
-    )
-
-    def gaps(found: Labels) -> Tensor:
-        return ((found.rank[best.feasible] - optima) / scale).where(found.feasible[best.feasible], math.nan)
-
-    def quality(found: Labels, seconds: float) -> Quality:
-        gap = gaps(found)
-        spread = [gap.nanmean(), *gap.nanquantile(gap.new_tensor([0.5, 0.99, 1]))]
-        return Quality(
-            float(gap.isfinite().double().mean()),
-            *map(float, spread),
-            seconds=seconds,
-            evaluations=float(found.evaluations.double().mean()),
-        )  # type: ignore[misc]
-
-    training_seconds, saving = time.perf_counter() - labeler.allowance.began, solver_seconds - refined_seconds
-    stored = networks.stored
-    report = Report(
-        instances=best.size,
-        solvable=len(optima),
-        raw=quality(raw, raw_seconds),
-        refined=quality(refined, refined_seconds),
-        solver_seconds=solver_seconds,
-        solver_evaluations=float(solved.evaluations.double().mean()),
-        training_seconds=training_seconds,
-        training_evaluations=labeler.used,
-        break_even=training_seconds / saving if saving > 0 else math.inf,
-        center_share=math.nan if stored is None else float(space.inside(stored[len(parameters) :]).double().mean()),
-        details={
-            "parameters": best.parameters[:, best.feasible],
-            "optimal": best.x[:, best.feasible],
-            "predicted": raw.x[:, best.feasible],
-            "gap": gaps(raw),
-        },
-    )
-    return report, everything

@@ -19,7 +19,7 @@ from nnopt.problem.evaluator import Evaluator, Traits
 from nnopt.problem.limits import Limits
 
 FORMAT_VERSION = 1
-SETTINGS = ("activations", "heads", "shortlist", "retreats", "several_optima", "repair_suffices", "precision")
+SETTINGS = ("activations", "heads", "shortlist", "retreats", "several_optima", "precision")
 
 
 class Saved(NamedTuple):
@@ -82,7 +82,8 @@ def read(path: str | os.PathLike[str], evaluator: Evaluator) -> Saved:
         json.loads(metadata["nnopt"]),
         {name: t.to(evaluator.device) for name, t in tensors.items()},
     )
-    settings = about["settings"] | {"activations": tuple(about["settings"]["activations"])}
+    settings = {name: about["settings"][name] for name in SETTINGS}
+    settings["activations"] = tuple(settings["activations"])
     stacks = [
         [tensors[f"network{number}.layer{index}"] for index in range(len(settings["activations"]) + 1)]
         for number in range(about["networks"])

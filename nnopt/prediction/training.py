@@ -1,18 +1,21 @@
 """`train`: from a problem to a measured `Predictor`."""
 
+import numbers
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnopt.prediction.center_boundary import CenterBoundary
 from nnopt.prediction.fingerprint import DESIGNS, Fingerprint
 from nnopt.prediction.labels import Labeler, Labels
+from nnopt.prediction.measuring import REPORTED, measure, solve_references
 from nnopt.prediction.multi_head import MultiHead
 from nnopt.prediction.networks import Domain, Networks
 from nnopt.prediction.predictor import Predictor
-from nnopt.prediction.report import Report, measure
+from nnopt.prediction.report import Report
 from nnopt.prediction.storage import Saved
 from nnopt.problem.batches import columns
 from nnopt.problem.checks import as_device, check_count
@@ -26,7 +29,6 @@ from nnopt.solvers.solve import check_call, describe
 
 SIMULATOR_BUDGET = 20_000
 LEAST_BUDGET = 100
-REPORTED = 1000
 # The user's samples stand for a range this much wider, within the declared one.
 SAMPLE_SLACK = 0.1
 
@@ -59,6 +61,8 @@ def train(
     check_call(problem, callback)
     check_count(seed, "seed", 0)
     method = _checked_method(problem, method, init, budget)
+    if isinstance(samples, numbers.Real):
+        method, samples = _drawing(method, samples), None
     with evaluating(problem, device) as evaluator:
         if evaluator.simulation and budget is None and seconds is None:
             allowance.budget = SIMULATOR_BUDGET * evaluator.replications
@@ -69,17 +73,14 @@ def train(
             init.saved.fingerprint.check_declaration(evaluator, "`init`")
             init.saved.fingerprint.check_values(evaluator, init.saved.traits.limits, "`init`")
             labeler.used += init.saved.fingerprint.x.shape[1]
-        if isinstance(samples, int):
-            check_count(samples, "samples")
-            method = (
-                replace(method, labels=samples) if isinstance(method, MultiHead) else replace(method, samples=samples)
-            )
+        evaluator.expect(torch.cat([labeler.domain.low, labeler.domain.high], 1))
         given, known, unseen = _hold_out(labeler, own, designs)
+        references = solve_references(labeler, unseen)
         networks, interrupted = method.fit(labeler, given, init.saved.networks.to(device) if init else None)
         fingerprint, report = Fingerprint.take(labeler), Report()
         try:
             if not interrupted and not labeler.stopped and unseen.shape[1]:
-                report, best = measure(labeler, networks, unseen[:, : _reported(evaluator)], known)
+                report, best = measure(labeler, networks, references, known)
                 if own is not None and networks.stored is not None:
                     _store_held_out(labeler, networks, unseen, best)
         except KeyboardInterrupt:
@@ -100,25 +101,40 @@ def _checked_method(problem: Problem, method: Any, init: Any, budget: int | None
     if budget is not None:
         replications = getattr(problem.model, "replications", 1)
         check_count(budget, "the budget for training", LEAST_BUDGET * replications)
+    if init is None:
+        return method or MultiHead()
+    old = init.saved.networks
     chosen: MultiHead | CenterBoundary = method or (
-        CenterBoundary() if init and init.saved.networks.stored is not None else MultiHead()
+        MultiHead() if old.stored is None else CenterBoundary(old.widths, old.activations)
     )
-    if init and not init.saved.method.startswith(type(chosen).__name__):
+    if not init.saved.method.startswith(type(chosen).__name__):
         raise ValueError(f"init was trained by {init.saved.method}, so {type(chosen).__name__} cannot continue it")
+    chosen.check_continues(old)
     return chosen
+
+
+def _drawing(method: MultiHead | CenterBoundary, count: Any) -> MultiHead | CenterBoundary:
+    """The method, set to draw and solve `count` parameter sets."""
+    check_count(count, "samples")
+    name = "labels" if isinstance(method, MultiHead) else "samples"
+    if (own := getattr(method, name)) not in (count, getattr(type(method), name)):
+        raise ValueError(f"samples={count} contradicts the method's {name}={own}; give one of them")
+    return replace(method, labels=int(count)) if isinstance(method, MultiHead) else replace(method, samples=int(count))
 
 
 def _read_table(evaluator: Evaluator, samples: Any, optima: Any) -> tuple[Tensor | None, Tensor | None]:
     problem = evaluator.problem
-    if samples is None or isinstance(samples, int):
+    if samples is None:
         if optima is not None:
             raise ValueError("optima need the parameter sets that they belong to: give samples as well")
         return None, None
     own, _ = evaluator.parameter_space.read(by_name(samples, problem.parameters), "parameter")
     if own.shape[1] < 2:
         raise ValueError(f"samples must hold at least 2 parameter sets, got {own.shape[1]}")
+    # A case that comes twice must not be both trained on and held out.
+    distinct = torch.from_numpy(np.sort(np.unique(own.cpu().numpy(), axis=1, return_index=True)[1])).to(own.device)
     if optima is None:
-        return own, None
+        return own[:, distinct], None
     named = by_name(optima, problem.variables)
     designs, _ = evaluator.space.read(named, "optimum")
     if missing := problem.variables.keys() - named.keys():
@@ -128,7 +144,7 @@ def _read_table(evaluator: Evaluator, samples: Any, optima: Any) -> tuple[Tensor
     # Other solvers' answers may lie a rounding error beyond a bound.
     space, inside = evaluator.space, designs.clamp(evaluator.space.low, evaluator.space.high)
     space.check_inside(designs.where((designs - inside).abs() > 1e-6 * space.width, inside), "optimum")
-    return own, inside
+    return own[:, distinct], inside[:, distinct]
 
 
 def _domain(evaluator: Evaluator, own: Tensor | None) -> Domain:
@@ -154,6 +170,7 @@ def _hold_out(
     if designs is None:
         return None, None, own[:, order[:held]]
     table = labeler.verify(own[:, order], designs[:, order], 0.7)
+    table = table.where(table.evaluations > 0)
     positions = torch.arange(table.size, device=own.device)
     held = min(held, table.size // 2)
     # A table in print is rounded, so a design in it that just misses a limit is still worth learning.
@@ -161,13 +178,6 @@ def _hold_out(
     close = (labeler.evaluator.traits.limits.shortfall(found) < 1e-3) & (found.rank < torch.inf)
     lenient = table._replace(rank=torch.where(close, found.objective, table.rank))
     return columns(lenient, positions[held:]), columns(table, positions[:held]), table.parameters[:, :held]
-
-
-def _reported(evaluator: Evaluator) -> int:
-    """As many instances as the default solver gets through in a few seconds."""
-    if evaluator.simulation or evaluator.space.orders or len(evaluator.space.stepped):
-        return 200
-    return int(max(30, min(REPORTED, 2e7 / (evaluator.traits.footprint * len(evaluator.space.free) + 1))))
 
 
 def _store_held_out(labeler: Labeler, networks: Networks, unseen: Tensor, best: Labels) -> None:

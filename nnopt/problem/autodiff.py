@@ -18,18 +18,23 @@ def differentiate(
         gradient = _gradient(functions, x, torch.ones_like(functions))
         return gradient.detach()[None], _hessian(gradient, x, separable) * weights
     if len(functions) <= len(x):
-        (jacobian,) = _pull_back(functions, [x], _basis(functions))
+        (jacobian,) = pull_back(functions, [x], _basis(functions))
         return jacobian, None if weights is None else _hessian(_gradient(functions, x, weights), x, separable)
     # With many functions, differentiate the weighted gradient by its weights: F passes rather than K.
     dual = (torch.ones_like(functions) if weights is None else weights).detach().requires_grad_()
-    found = _pull_back(_gradient(functions, x, dual), [dual] if weights is None else [dual, x], _basis(x))
+    found = pull_back(_gradient(functions, x, dual), [dual] if weights is None else [dual, x], _basis(x))
     return found[0].transpose(0, 1), None if weights is None else found[1]
+
+
+def row_by_row(functions: Tensor, x: Tensor) -> Tensor:
+    """The Jacobian by one plain backward pass for each function, which is all that some operations support."""
+    return torch.cat([pull_back(functions, [x], cotangent[None])[0] for cotangent in _basis(functions)])
 
 
 def _hessian(gradient: Tensor, x: Tensor, separable: bool) -> Tensor:
     if separable:
-        return _pull_back(gradient, [x], torch.ones_like(x)[None])[0][0]
-    return _pull_back(gradient, [x], _basis(x))[0]
+        return pull_back(gradient, [x], torch.ones_like(x)[None])[0][0]
+    return pull_back(gradient, [x], _basis(x))[0]
 
 
 def _basis(like: Tensor) -> Tensor:
@@ -43,7 +48,9 @@ def _gradient(functions: Tensor, x: Tensor, weights: Tensor) -> Tensor:
     return torch.autograd.grad(functions, x, weights, create_graph=True, materialize_grads=True)[0]
 
 
-def _pull_back(outputs: Tensor, inputs: Sequence[Tensor], cotangents: Tensor) -> list[Tensor]:
+def pull_back(outputs: Tensor, inputs: Sequence[Tensor], cotangents: Tensor) -> list[Tensor]:
+    """A backward pass for each of the `cotangents`, all at once."""
+
     def one(cotangent: Tensor) -> list[Tensor]:
         found: Sequence[Tensor | None] = [None] * len(inputs)
         if outputs.requires_grad:

@@ -15,8 +15,10 @@ Array = NDArray[Any]
 
 def as_numbers(value: Any, what: str) -> Array:
     """A number, list, array or tensor as a float64 array."""
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not value.is_complex():
         return value.detach().to("cpu", torch.float64).numpy()
+    if isinstance(value, np.ma.MaskedArray) and value.dtype.kind in "fiub":
+        return np.where(np.ma.getmaskarray(value), np.nan, np.asarray(value, dtype=np.float64))
     try:
         array = np.asarray(value)
     except ValueError:

@@ -67,6 +67,7 @@ class Problem:
         self.absolute = dict(tolerance) if isinstance(tolerance, Mapping) else {}
         self.relative = DEFAULT_TOLERANCE if isinstance(tolerance, Mapping) else tolerance
         check_positive(self.relative, "tolerance")
+        self.relative = max(self.relative, 1e-24)  # far below rounding already, and a rank has no room for less
         for name, value in self.absolute.items():
             if name not in self.limits:
                 raise unknown("limit in tolerance:", name, self.limits)
@@ -84,7 +85,7 @@ class Problem:
         return self._spaces[device]
 
     def describe(self) -> dict[str, Any]:
-        """What ties a saved predictor or journal to this problem, as JSON values."""
+        """What ties a saved predictor to this problem, as JSON values."""
         limits = {
             name: [str(end.tolist()) if isinstance(end, np.ndarray) else end for end in ends]
             for name, ends in self.limits.items()

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nnopt.problem.autodiff import differentiate
+from nnopt.problem.autodiff import differentiate, row_by_row
 from nnopt.problem.definition import Problem
 from nnopt.problem.guard import USE_SIMULATOR, Guard
 from nnopt.problem.limits import Limits, Shapes
 from nnopt.problem.simulation import Simulation
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.tracing import MAX_VARIABLES, Compiled, Recorder, input_elements
+from nnopt.problem.verdict import terms_of, undecided
 
 # The most tensor elements that one call to the model may produce.
 PIECE = {"cpu": 2**24, "cuda": 2**29}
@@ -31,6 +32,7 @@ class Traits:
     guarded: bool = False
     footprint: int = 1  # tensor elements that it produces for one design
     separable: bool = False  # its Hessians are diagonal
+    may_cut: bool = False  # it may cut its gradient, and the budget left no calls to check
     hopeless: bool = False  # a simulator that gave nothing but NaN
     slopes: Tensor | None = None  # (linear rows, F), the constant part of the Jacobian
 
@@ -48,12 +50,23 @@ class Evaluator:
         self.replications = model.replications if isinstance(model, Simulator) else 1
         self.compiled: Compiled | None = None
         self.recorded = len(self.space.free) > MAX_VARIABLES
+        self.extremes: Tensor | None = None  # (P, 2), the least and the greatest parameters that are to come
+
+    def expect(self, parameters: Tensor) -> None:
+        """Says which parameter sets (P, n) are to come, so that probing can cover their range."""
+        if len(parameters) and parameters.shape[1] > 1:
+            self.extremes = torch.stack(parameters.aminmax(dim=1), 1)
 
     def adopt(self, traits: Traits) -> None:
         """Takes a predictor's knowledge of the model, in place of probing it."""
         self.traits = traits
         if self.simulation:
             self.simulation.shapes = traits.limits.outputs
+
+    @property
+    def down(self) -> bool:
+        """Whether a simulator has stopped working, so that the run must stop too."""
+        return self.simulation is not None and self.simulation.outage is not None
 
     def close(self) -> None:
         if self.simulation:
@@ -96,6 +109,37 @@ class Evaluator:
         inputs, outputs = self.named(x, parameters)
         return self.traits.limits.stack(inputs | outputs)
 
+    def measured(self, x: Tensor, parameters: Tensor) -> tuple[Tensor, Tensor]:
+        """`values`, and from the same call the terms (M, n) that a verdict on limits near zero needs."""
+        real = self.space.real
+        if x.shape[1] > (size := self.piece(max(1, min(len(real), self.traits.limits.count)))):
+            values, terms = zip(*(self.measured(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))))
+            return torch.cat(values, 1), torch.cat(terms, 1)
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = x[real].requires_grad_()
+            found = self.values(x.clone().index_copy(0, real, leaf), parameters)
+            return found.detach(), self.terms(found, x, leaf)
+
+    def terms(self, values: Tensor, x: Tensor, leaf: Tensor) -> Tensor:
+        """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""
+        limits = self.traits.limits
+        rows = undecided(limits, limits.judge(values.detach())).any(1).nonzero()[:, 0]
+        if not len(rows) or not self.traits.order:
+            return x.new_zeros(limits.count, x.shape[1])
+        jacobian = self.jacobian(limits.measure(values)[0][rows], leaf)
+        whole = jacobian.new_zeros(limits.count, *leaf.shape).index_copy_(0, rows, jacobian)
+        return terms_of(limits, self.space, whole, x, self.space.real)
+
+    def jacobian(self, functions: Tensor, leaf: Tensor) -> Tensor:
+        return differentiate(functions, leaf)[0] if self.traits.order == 2 else row_by_row(functions, leaf)
+
+    def with_linear(self, jacobian: Tensor) -> Tensor:
+        """A Jacobian from `expand`, with the constant rows of the linear limits below it."""
+        slopes = self.traits.slopes
+        return (
+            jacobian if slopes is None else torch.cat([jacobian, slopes[..., None].expand(-1, -1, jacobian.shape[2])])
+        )
+
     def record(self, inputs: dict[str, Tensor], shapes: Shapes | None) -> tuple[Recorder, dict[str, Tensor]]:
         """Calls the model, following its formula if that is yet to be tried."""
         recorder = Recorder()
@@ -136,8 +180,11 @@ class Evaluator:
             values = limits.stack(inputs | outputs | {name: outputs[name].detach() for name in limits.only_linear})
             if not self.compiled:
                 functions = limits.nonlinear_functions(values)
+                if weights is None:
+                    return [values.detach(), self.jacobian(functions, leaf)]
                 jacobian, hessian = differentiate(functions, leaf, weights, traits.separable)
-                return [values.detach(), jacobian] + ([] if hessian is None else [hessian])
+                assert hessian is not None
+                return [values.detach(), jacobian, hessian]
         elements, shape = input_elements(inputs), (-1, len(free), x.shape[1])
         if weights is None:
             return [values.detach(), self.compiled.first_order(elements).view(shape)]

@@ -4,18 +4,22 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nnopt.problem.batches import patched, place_in_group, take
+from nnopt.problem.batches import columns, patched, place_in_group, take
 from nnopt.problem.evaluator import Evaluator
 from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation, Limits
-from nnopt.problem.simulation import Purpose
+from nnopt.problem.simulation import Purpose, Sample
+from nnopt.problem.verdict import in_question, terms_of, undecided, verdict
 
 # A random simulator's search stays this many standard errors inside its limits, to pass the final check.
 NOISE_MARGIN = 3.5
+# Without derivatives, a limit's terms are measured by changing each variable by this share of itself.
+TERMS_STEP = 1e-6
 
 
 class Expansion(NamedTuple):
@@ -47,8 +51,8 @@ class Gate:
         self.size, self._tiles = parameters.shape[1], parameters
         self.evaluations, self.derivatives = torch.zeros_like(seeds), torch.zeros_like(seeds)
         self.refused: Tensor | None = None  # (N,), whether the budget has turned a design away
-        self.certified: Tensor | None = None  # (N,), the best rank shown to be a local optimum
-        self.multipliers: Tensor | None = None  # (M,), at that optimum; kept only for a single instance
+        self.claims: Tensor | None = None  # (1 + M, N), the best rank at which a descent converged, and its multipliers
+        self.climbed: Tensor | None = None  # (D, N), the last design with no better discrete neighbor, or NaN
         self.most = 0  # evaluations of any one instance; kept on the host, and only under a budget
         # Rank, violation, design and values, in one tensor so that an interruption cannot tear them apart.
         self.best: Tensor | None = None
@@ -91,6 +95,11 @@ class Gate:
         """Whether values alone give a design's evaluation. A mean of replications has its margins too."""
         return self.evaluator.replications == 1
 
+    @cached_property
+    def near_zero(self) -> bool:
+        """Whether a limit may be near zero, so that a design needs a `verdict` before it is kept."""
+        return self.limits.may_be_zero(self.parameters)
+
     def everyone(self, copies: int = 1) -> Tensor:
         return torch.arange(self.size, device=self.seeds.device).repeat(copies)
 
@@ -132,11 +141,15 @@ class Gate:
                 return Expansion(found, x)
             self.count(owner, torch.ones_like(owner), order)
             parameters = take(self.parameters, owner)
-        values, *derivatives = (
-            evaluator.expand(x, parameters, weights) if order else [evaluator.values(x, parameters), x]
-        )
+        derivatives, terms = [x], None
+        if order:
+            values, *derivatives = evaluator.expand(x, parameters, weights)
+        elif self.near_zero and evaluator.traits.order:
+            values, terms = evaluator.measured(x, parameters)
+        else:
+            values = evaluator.values(x, parameters)
         found = self.limits.judge(values)
-        self.offer(x, owner, found)
+        self.offer(x, owner, found, terms, derivatives[0] if order else None)
         return Expansion(found, *derivatives)
 
     def tiled(self, copies: int) -> Tensor:
@@ -176,22 +189,49 @@ class Gate:
         if self.budget < math.inf:
             self.most = int(self.evaluations.max())
 
-    def simulate(self, x: Tensor, owner: Tensor, replications: int, purpose: Purpose) -> tuple[Tensor, Tensor | None]:
-        """A simulator's `values`, and the margins that their noise calls for."""
+    def sample(self, x: Tensor, owner: Tensor, replications: int, purpose: Purpose) -> tuple[dict[str, Tensor], Sample]:
+        """A simulator's inputs, and what it gave for them."""
         simulation, inputs = self.evaluator.simulation, self.evaluator.inputs(x, take(self.parameters, owner))
         assert simulation
-        # The first and last evaluations are what makes an answer, so the clock does not cut them.
-        deadline = self.deadline if self.best is not None and purpose != "verify" else math.inf
-        sample = simulation(inputs, self.seeds[owner], replications, purpose, deadline)
+        spare = self.budget - (self.evaluations + replications * owner.bincount(minlength=self.size))[owner].double()
+        sample = simulation(inputs, self.seeds[owner], replications, purpose, self.deadline, spare)
         self.count(owner, sample.calls)
+        return inputs, sample
+
+    def simulate(self, x: Tensor, owner: Tensor, replications: int, purpose: Purpose) -> tuple[Tensor, Tensor | None]:
+        """A simulator's `values`, and the margins that their noise calls for."""
+        inputs, sample = self.sample(x, owner, replications, purpose)
         values = self.limits.stack(inputs | sample.outputs)
         if not sample.errors:
             return values, None
         exact = {name: torch.zeros_like(value) for name, value in inputs.items()}
         return values, NOISE_MARGIN * self.limits.stack(exact | sample.errors)
 
-    def offer(self, x: Tensor, owner: Tensor | None, found: Evaluation) -> None:
-        """Keeps each instance's best. The first offer must cover every instance, with no `owner`."""
+    def offer(
+        self,
+        x: Tensor,
+        owner: Tensor | None,
+        found: Evaluation,
+        terms: Tensor | None = None,
+        jacobian: Tensor | None = None,
+    ) -> None:
+        """Keeps each instance's best. The first offer must cover every instance, with no `owner`.
+
+        Limits near zero are judged by their `terms`, if those are known, or by the `jacobian` from `expand`.
+        """
+        if self.near_zero and len(at := in_question(self.limits, found).nonzero()[:, 0]):
+            part, designs = columns(found, at), take(x, at)
+            if terms is not None:
+                terms = take(terms, at)
+            elif jacobian is not None:
+                slopes = self.evaluator.with_linear(take(jacobian, at))[1:]
+                terms = terms_of(self.limits, self.space, slopes, designs, self.space.free)
+            elif not self.evaluator.traits.order:
+                # Calls are dear, so only a design that looks feasible and would be kept is measured.
+                whose = at % self.size if owner is None else owner[at]
+                rival = FEASIBLE_BELOW if self.best is None else self.best_rank[whose].clamp(max=FEASIBLE_BELOW)
+                terms = self._sampled_terms(designs, whose, part, part.rank < rival)
+            found = patched(found, at, verdict(self.limits, part, terms))
         size, rank = self.size, found.rank
         owner = None if self.best is None else owner
         parts = [torch.stack([rank, found.violation]), x, found.values]
@@ -213,6 +253,44 @@ class Gate:
             entry = take(torch.cat(parts), winner.gather(0, owner))
             self.best.scatter_(1, owner.expand_as(entry), entry)
 
+    def restore(self, earlier: Tensor, instances: Tensor) -> None:
+        """Gives these instances back the best designs that they had in an `earlier` copy of `best`."""
+        assert self.best is not None
+        self.best = self.best.index_copy(1, instances, take(earlier, instances))
+
+    def _sampled_terms(self, x: Tensor, owner: Tensor, found: Evaluation, wanted: Tensor) -> Tensor:
+        """By one call for each variable, for the `wanted` designs whose verdict depends on it; else 0."""
+        space, limits, free = self.space, self.limits, self.space.free
+        terms = torch.zeros_like(found.residuals)
+        at = (wanted & undecided(limits, found).any(0)).nonzero()[:, 0]
+        at = at[place_in_group(owner[at]) == 0]
+        if not len(free) or not len(at := at[self.can_afford(owner[at], len(free))]):
+            return terms
+        x, owner = take(x, at), owner[at].repeat(len(free))
+        size = (TERMS_STEP * x.abs().where(x != 0, 1)).minimum(space.width / 2)
+        step = torch.where(x + size > space.high, -size, size)[free]
+        moved = x[:, None].repeat(1, len(free), 1)
+        moved[free, torch.arange(len(free), device=x.device)] += step
+        if self.evaluator.simulation:
+            values, margins = self.simulate(moved.flatten(1), owner, self.evaluator.replications, "search")
+        else:
+            self.count(owner, torch.ones_like(owner))
+            values, margins = self.evaluator.values(moved.flatten(1), take(self.parameters, owner)), None
+        change = limits.judge(values, margins).residuals.unflatten(1, step.shape) - take(found.residuals, at)[:, None]
+        return terms.index_copy_(1, at, terms_of(limits, space, change / step, x, free))
+
+    def review(self) -> None:
+        """Measures the terms of any best design that was judged infeasible without them."""
+        if not self.near_zero or not self.reusable:
+            return
+        found = self.limits.judge(self.best_values)
+        wanted = ~self.feasible & undecided(self.limits, found).any(0)
+        if not self.evaluator.traits.order:
+            x, owner = self.best_x, self.everyone()
+            self.offer(x, owner, found, self._sampled_terms(x, owner, found, wanted))
+        elif len(self.space.real) > len(self.space.free) and len(owner := wanted.nonzero()[:, 0]):
+            self.evaluate(take(self.best_x, owner), owner)  # `expand` leaves the fixed variables out
+
     @contextmanager
     def only(self, instances: Tensor) -> Iterator["Gate"]:
         """A gate for some of the instances. What it finds and spends comes back to this one."""
@@ -224,33 +302,45 @@ class Gate:
             self.budget,
             self.deadline,
         )
-        part.best, part.certified = (
-            take(self.best, instances),
-            None if self.certified is None else self.certified[instances],
+        part.best, part.claims, part.climbed = (
+            None if kept is None else take(kept, instances) for kept in (self.best, self.claims, self.climbed)
         )
         part.count(part.everyone(), self.evaluations[instances])
         try:
             yield part
         finally:
+            assert part.best is not None
             self.best = self.best.index_copy(1, instances, part.best)
             self.count(instances, part.evaluations - self.evaluations[instances])
             self.derivatives.index_add_(0, instances, part.derivatives)
-            if part.certified is not None:
-                self.certify(instances, part.certified)
-                self.multipliers = part.multipliers if self.size == 1 else None
+            if part.claims is not None:
+                self.claim(instances, part.claims[0], part.claims[1:])
+            if part.climbed is not None:
+                self.mark_climbed(instances, part.climbed)
             if part.refused is not None:
                 self._refuse(instances[part.refused])
 
-    def certify(self, owner: Tensor, rank: Tensor) -> None:
-        """Notes that local optima of these ranks were found."""
-        known = torch.full_like(self.best_rank, math.inf) if self.certified is None else self.certified
-        self.certified = known.scatter_reduce(0, owner, rank, "amin")
+    def claim(self, owner: Tensor, rank: Tensor, multipliers: Tensor) -> None:
+        """Notes that descents converged at these ranks. That steers the search, but is no proof of anything."""
+        if not len(owner):
+            return
+        if self.claims is None:
+            self.claims = rank.new_full((1 + self.limits.count, self.size), math.inf)
+        lowest = self.claims[0].scatter_reduce(0, owner, rank, "amin")
+        positions = torch.arange(len(owner), device=owner.device).where(rank == lowest[owner], -1)
+        winner = torch.full_like(self.seeds, -1).scatter_reduce_(0, owner, positions, "amax")
+        entries = take(torch.cat([rank[None], multipliers]), winner.clamp(min=0))
+        self.claims = torch.where(winner >= 0, entries, self.claims)
+
+    def mark_climbed(self, instances: Tensor, x: Tensor) -> None:
+        known = torch.full_like(self.best_x, math.nan) if self.climbed is None else self.climbed
+        self.climbed = known.index_copy(1, instances, x)
 
     def settled(self) -> Tensor:
-        """Whether each instance's best design is one of the local optima that were found."""
-        if self.certified is None:
+        """Whether each instance's best design is as good as one at which a descent converged."""
+        if self.claims is None:
             return torch.zeros_like(self.feasible)
-        return self.feasible & self.alike(self.best_rank, self.certified)
+        return self.feasible & self.alike(self.best_rank, self.claims[0])
 
     def alike(self, rank: Tensor, other: Tensor) -> Tensor:
         """Whether two ranks differ by no more than those of one optimum can."""

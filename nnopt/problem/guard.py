@@ -1,11 +1,12 @@
 """Runs a user's torch code in float64 on any device, and notes what that code does."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+from nnopt.problem.forgiving import FRAGILE, forgive
 
 USE_SIMULATOR = (
     "Use torch functions on whole batches (torch.where for `if`, torch.tensor(array) for a NumPy constant), "
@@ -16,13 +17,6 @@ USE_SIMULATOR = (
 ESCAPES = {"__bool__", "__float__", "__int__", "__index__", "__array__", "item", "numpy", "tolist"}
 # Ways to drop a gradient while staying in PyTorch.
 CUTS = {"detach", "data", "tensor"}
-# Functions that raise for a whole batch when one matrix is singular, and their forms that do not.
-FORGIVING: dict[str, Callable[..., Any]] = {
-    "linalg_solve": torch.linalg.solve_ex,
-    "linalg_inv": torch.linalg.inv_ex,
-    "inverse": torch.linalg.inv_ex,
-    "linalg_cholesky": torch.linalg.cholesky_ex,
-}
 FACTORIES = {"zeros", "ones", "empty", "full", "eye", "arange", "linspace"}
 # Functions whose tensor arguments are meant to differ, or whose first argument is the thing asked about.
 VERBATIM = {"to", "type_as", "float", "cpu", "__get__", "__set__", "__setitem__", "copy_", "grad"}
@@ -45,6 +39,7 @@ class Guard(TorchFunctionMode):
         self.needed = False
         self.may_cut = False
         self.single_precision = False
+        self._wants_single = False  # the model has cast float64 values down, and so means its float32
         self.elements = 0  # produced by all operations: a measure of the model's memory and cost
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -60,10 +55,11 @@ class Guard(TorchFunctionMode):
             in_place = name.endswith("_") and not name.endswith("__")
             args = (*args[:in_place], *self._cast(args[in_place:], promote))
             kwargs = {key: self._cast(value, promote) for key, value in kwargs.items()}
+        self.needed |= name in FRAGILE
         if name == "__float__":  # without its gradient, so that no warning comes before the error
             args = (args[0].detach(),)
         try:
-            result = self._forgive(name, args, kwargs) if name in FORGIVING else func(*args, **kwargs)
+            result = forgive(name, func, args, kwargs) if name in FRAGILE else func(*args, **kwargs)
         except (RuntimeError, TypeError, ValueError) as error:
             if name not in ESCAPES:
                 if "must match the size" in str(error):
@@ -73,8 +69,31 @@ class Guard(TorchFunctionMode):
             raise TypeError(message) from error
         if isinstance(result, Tensor):
             self.elements += result.numel()
-            self.single_precision |= result.dtype == torch.float32 and result.ndim > 0
+            if result.dtype == torch.float32:
+                self.single_precision |= result.ndim > 0
+                result = self._widen(name, func, args, kwargs, tensors, result)
         return result
+
+    def _widen(self, name: str, func: Any, args: Any, kwargs: Any, tensors: list[Tensor], result: Tensor) -> Tensor:
+        """A new tensor that is float32 only by default, in float64. Whatever is written into it would be rounded."""
+        kinds = {tensor.dtype for tensor in tensors}
+        self._wants_single |= torch.float64 in kinds
+        asked = name in VERBATIM or any(isinstance(value, torch.dtype) for value in (*args, *kwargs.values()))
+        shared = result._is_view() or any(result is tensor for tensor in tensors)
+        if asked or shared or self._wants_single:
+            return result
+        self.needed = True
+        if name in FACTORIES or name in ("tensor", "as_tensor"):
+            return func(*args, **kwargs | {"dtype": torch.float64})  # type: ignore[no-any-return]
+        if tensors and torch.float32 not in kinds:  # arithmetic on whole numbers and masks, as in order / 3
+            kept = name == "where"
+            return func(*args[:kept], *map(self._as_double, args[kept:]), **kwargs).double()  # type: ignore[no-any-return]
+        return result.double()
+
+    def _as_double(self, value: Any) -> Any:
+        if isinstance(value, Tensor | float):
+            return torch.as_tensor(value, dtype=torch.float64, device=self.device)
+        return value
 
     def _differ(self, tensors: list[Tensor]) -> bool:
         kinds = {tensor.dtype for tensor in tensors if tensor.is_floating_point()}
@@ -86,16 +105,6 @@ class Guard(TorchFunctionMode):
         if type(value) in (list, tuple):
             return type(value)(self._cast(item, promote) for item in value)
         return value
-
-    def _forgive(self, name: str, args: Any, kwargs: Any) -> Tensor:
-        self.needed = True
-        result, info = FORGIVING[name](*args, **kwargs)
-        failed = info != 0
-        if result.requires_grad and args and failed.any():
-            # Second derivatives would solve with the singular matrix again, and raise.
-            eye = torch.eye(args[0].shape[-1], dtype=args[0].dtype, device=args[0].device)
-            result, _ = FORGIVING[name](torch.where(failed[..., None, None], eye, args[0]), *args[1:], **kwargs)
-        return result.masked_fill(failed.reshape(*info.shape, *[1] * (result.ndim - info.ndim)), torch.nan)  # type: ignore[no-any-return]
 
 
 def tensors_in(values: Any) -> list[Tensor]:

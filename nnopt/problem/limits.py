@@ -5,6 +5,7 @@ each limit becomes a residual that must be ≤ 0, or = 0 for an equality.
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +15,26 @@ from torch import Tensor
 from nnopt.problem.checks import unknown
 from nnopt.problem.definition import End, Problem
 from nnopt.problem.space import column_names
+from nnopt.problem.variables import Choice
 
 Shapes = dict[str, tuple[int, ...]]
 
-# A limit smaller than this share of its output's typical magnitude counts as "nearly zero".
+# A limit near zero is measured against this share of the terms that cancel in its output, but at most against 1.
 ZERO_SHARE = 1e-4
+# Large terms round more coarsely than that. An equality has to live with it: at the default tolerance, this share
+# allows 9 units in the last place, and the cap 1e-6.
+ROUNDING_SHARE, ROUNDING_CAP = 2e-7, 100.0
 # A rank is one number: the objective if feasible, violation × INFEASIBLE if not, inf if undefined.
-INFEASIBLE = 1e200
-FEASIBLE_BELOW = 1e160
+INFEASIBLE = 1e230
+FEASIBLE_BELOW = 1e200
+WORST = 1e70  # violation
 # A design that leans on the tolerance must gain more than this many times what it leans.
 LEAN_CHARGE = 100.0
 
 
 class Evaluation(NamedTuple):
+    """As a search sees designs. The box lends a limit near zero its scale, so `verdict` has the last word."""
+
     values: Tensor  # (V, n)
     objective: Tensor  # (n,), signed so that less is better
     residuals: Tensor  # (M, n), in the outputs' own units
@@ -57,7 +65,7 @@ class Limits:
     """Residual rows are ordered: equalities, inequalities, linear inequalities, linear equalities."""
 
     def __init__(self, problem: Problem, outputs: Shapes, device: torch.device) -> None:
-        self.problem, self.outputs = problem, outputs
+        self.problem, self.outputs, self.tolerance = problem, outputs, problem.relative
         self.objective_name = _objective_name(problem, outputs)
         self.shapes = outputs | _named_inputs(problem, outputs, self.objective_name)
         self.rows: dict[str, range] = {}
@@ -92,12 +100,71 @@ class Limits:
         self.signs = column([side.sign for side in sides])
         self.equality = column([side.equality for side in sides]).bool()
         self.absolute = column([problem.absolute.get(side.name, 0.0) for side in sides])
+        self.widest_zero = self.zero_scale(torch.full_like(self.signs, math.inf))[1] * (self.absolute == 0)
+        judged = {self.objective_row, *(row for side in sides for row in (side.value, side.end))}
+        self.unjudged = (
+            column([row for name in outputs for row in self.rows[name] if row not in judged]).view(-1).long()
+        )
         self.calibrate(column([1.0] * self.size)[:, 0], 1.0)
 
     def calibrate(self, typical: Tensor, spread: float) -> None:
         """Set the typical magnitude of each value (V,), and how much the objective varies."""
         self.typical, self.spread = typical, spread
-        self.floor = (ZERO_SHARE * typical[self.value_rows, None]).clamp(min=1e-150)
+        self._zero_scale = self.zero_scale(typical[self.value_rows, None])
+
+    def zero_scale(self, terms: Tensor) -> tuple[Tensor, Tensor]:
+        """For outputs whose terms (M, n) are of this size: the scale of a limit near zero, and how near that is."""
+        scale = (ZERO_SHARE * terms).clamp(1e-300, 1)
+        rounded = scale.maximum((ROUNDING_SHARE * terms).clamp(max=ROUNDING_CAP))
+        # An inequality can be met with room to spare, so even a tiny limit can be held to its own size.
+        near = torch.where(self.equality, scale.clamp(max=ZERO_SHARE), scale * min(self.tolerance, ZERO_SHARE))
+        return torch.where(self.equality, rounded, scale), near.clamp(min=1e-300)
+
+    @staticmethod
+    def scale(ends: Tensor, zero_scale: Tensor, near: Tensor) -> Tensor:
+        size = ends.abs()
+        return torch.where(size < near, zero_scale, size)
+
+    @property
+    def ever_zero(self) -> bool:
+        """Whether any limit can be near zero, for some parameters."""
+        return self._fixed_zero or self._parameter_ends is not None
+
+    def may_be_zero(self, parameters: Tensor) -> bool:
+        """Whether any limit can be near zero for these parameter sets (P, n)."""
+        if self._fixed_zero or self._parameter_ends is None:
+            return self._fixed_zero
+        sides, rows = self._parameter_ends
+        return bool((parameters.index_select(0, rows).abs() < self.widest_zero.index_select(0, sides)).any())
+
+    @cached_property
+    def _fixed_zero(self) -> bool:
+        """Whether one can whatever the parameters are."""
+
+        def least_size(side: Side) -> float:
+            if side.end is None:
+                return abs(side.constant)
+            name, element = self._place(side.end)
+            variable = self.problem.variables.get(name)
+            if variable is None or isinstance(variable, Choice):
+                return math.inf if name in self.problem.parameters else 0.0
+            return float(max(variable.low[element], -variable.high[element], 0))
+
+        return any(least_size(side) < near for side, near in zip(self.sides, self.widest_zero[:, 0].tolist()))
+
+    @cached_property
+    def _parameter_ends(self) -> tuple[Tensor, Tensor] | None:
+        """The sides whose end is a parameter, and its row among the parameters."""
+        slices = self.problem.spaces(self.signs.device)[1].slices
+        places = [(row, *self._place(side.end)) for row, side in enumerate(self.sides) if side.end is not None]
+        pairs = [(row, slices[name].start + element) for row, name, element in places if name in slices]
+        if not pairs:
+            return None
+        sides, rows = torch.tensor(pairs, device=self.signs.device).T
+        return sides, rows
+
+    def _place(self, row: int) -> tuple[str, int]:
+        return next((name, row - rows.start) for name, rows in self.rows.items() if row in rows)
 
     def _sides(self, name: str, low: End, high: End) -> list[Side]:
         rows, problem = self.rows[name], self.problem
@@ -163,44 +230,49 @@ class Limits:
     def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """The residuals, and the scale of each: its limit's magnitude, unless that is nearly zero."""
         ends = self.ends(values)
-        return (values.index_select(0, self.value_rows) - ends) * self.signs, torch.maximum(ends.abs(), self.floor)
+        return (values.index_select(0, self.value_rows) - ends) * self.signs, self.scale(ends, *self._zero_scale)
 
     def with_absolute(self, scale: Tensor) -> Tensor:
         """Scales such that the one relative tolerance also stands for the absolute ones."""
-        return torch.where(self.absolute > 0, self.absolute / self.problem.relative, scale)
+        return torch.where(self.absolute > 0, self.absolute / self.tolerance, scale)
 
     def judge(self, values: Tensor, margins: Tensor | None = None) -> Evaluation:
         """Feasible before infeasible, then the objective, else the least violation. NaN comes last.
 
         `margins` (V, n) are kept between each value and its inequalities.
         """
-        problem = self.problem
-        objective = values[self.objective_row] if problem.sign > 0 else -values[self.objective_row]
         if not self.count:
-            rank = objective.nan_to_num(math.inf, math.inf, math.inf)
+            objective = self._objective(values)
+            rank = self._if_defined(compressed(objective), values)
             return Evaluation(values, objective, values[:0], values[:0], rank * 0, rank)
         residuals, scale = self.measure(values)
         if margins is not None:
             residuals = residuals + margins[self.value_rows].hypot(margins[self.end_rows] * self.named) * ~self.equality
-        excess = self.excess(residuals)
+        return self.graded(values, residuals, scale)
+
+    def graded(self, values: Tensor, residuals: Tensor, scale: Tensor) -> Evaluation:
+        """`judge`, on the given scales."""
+        objective, excess = self._objective(values), self.excess(residuals)
         violation = lean = _worst(excess / scale)
-        if problem.absolute:
+        if self.problem.absolute:
             scale = self.with_absolute(scale)
             violation = _worst(excess / scale)
-        charged = torch.addcmul(objective, objective.abs(), lean, value=LEAN_CHARGE)
+        charged = compressed(torch.addcmul(objective, objective.abs(), lean.clamp(max=1e3), value=LEAN_CHARGE))
         # Adding `charged` carries an undefined objective into an infeasible design's rank too.
         rank = torch.where(
-            violation > problem.relative, torch.add(violation * INFEASIBLE, charged, alpha=1e-300), charged
+            violation > self.tolerance, torch.add(violation * INFEASIBLE, charged, alpha=1e-300), charged
         )
-        rank = rank.nan_to_num(math.inf, math.inf, math.inf)
-        return Evaluation(
-            values,
-            objective,
-            residuals,
-            scale if self.any_named else scale.expand_as(residuals),
-            violation,
-            rank,
-        )
+        scale = scale if self.any_named else scale.expand_as(residuals)
+        return Evaluation(values, objective, residuals, scale, violation, self._if_defined(rank, values))
+
+    def _objective(self, values: Tensor) -> Tensor:
+        return values[self.objective_row] if self.problem.sign > 0 else -values[self.objective_row]
+
+    def _if_defined(self, rank: Tensor, values: Tensor) -> Tensor:
+        """Infinity where the rank is not finite, or where an output that no limit looks at is not."""
+        if len(self.unjudged):
+            rank = rank + (0 * values.index_select(0, self.unjudged)).sum(0)
+        return rank.nan_to_num(math.inf, math.inf, math.inf)
 
     def shortfall(self, found: Evaluation) -> Tensor:
         """The sum of the excesses, each as a share of its output's size. Unlike `violation`, it is mild at 0."""
@@ -217,18 +289,20 @@ class Limits:
         parts = self.typical.split([len(rows) for rows in self.rows.values()])
         typical = torch.cat([part.amax().expand(len(part)) for part in parts if len(part)])
         differs = (values - again).abs() > tolerance * (values.abs() + 1e-3 * typical[:, None])
+        differs |= values.isnan() != again.isnan()
         labels = [label for name, shape in self.shapes.items() for label in column_names(name, shape)]
         for row, column in differs.nonzero()[:1].tolist():
             return f"{labels[row]!r} was {values[row, column]:.10g}, then {again[row, column]:.10g}"
         return None
 
-    def reported_violation(self, found: Evaluation) -> Tensor:
-        """The violation as users see it: in the output's own units where its tolerance is absolute."""
-        return _worst(self.excess(found.residuals) / torch.where(self.absolute > 0, 1.0, found.scale))
-
 
 def _worst(excess: Tensor) -> Tensor:
-    return excess.amax(0).clamp(0, 1e100)
+    return excess.amax(0).clamp(0, WORST)
+
+
+def compressed(objective: Tensor) -> Tensor:
+    """Unchanged up to 1e80, and then by its square root, so that no finite objective reaches FEASIBLE_BELOW."""
+    return objective.fmin(objective.sqrt() * 1e40)
 
 
 def _objective_name(problem: Problem, outputs: Shapes) -> str:

@@ -1,79 +1,83 @@
 """A `Simulator` at work: batches of tensors in, batches of tensors out, and faults as NaN."""
 
-import json
 import math
-import traceback
-from collections.abc import Mapping
+import os
+import time
+from collections import Counter, deque
+from contextlib import closing
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nnopt.problem.checks import as_numbers
 from nnopt.problem.definition import Problem
-from nnopt.problem.journal import Journal, Outcome
+from nnopt.problem.journal import Arguments, Journal
 from nnopt.problem.limits import Shapes
+from nnopt.problem.outcomes import Outcome, SimulatorError, WrongShape, described, fault, read_outcomes, shapes_of
+from nnopt.problem.replay import Replay
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.variables import Choice, Integer
-from nnopt.problem.workers import Arguments, Workers
+from nnopt.problem.workers import Workers
 
 # "search" uses the same seeds for every design, "verify" others; "repeat" is "search" asked anew.
 Purpose = Literal["search", "verify", "repeat"]
 
-
-class SimulatorError(RuntimeError):
-    """Every call to a simulator failed."""
+# After this many failures in a row, calls that worked before are made again, to tell an outage from a bad region.
+PATIENCE, RETRIES = 12, 3
 
 
 class Sample(NamedTuple):
     outputs: dict[str, Tensor]  # means over the replications
     errors: dict[str, Tensor]  # their standard errors, if there are several
-    calls: Tensor  # (n,), fewer than asked for once the deadline has passed
+    calls: Tensor  # (n,), fewer than asked for after the deadline or an outage, and more after a test for one
 
 
 class Simulation:
     def __init__(self, problem: Problem, simulator: Simulator) -> None:
         self.problem, self.simulator, self.random = problem, simulator, simulator.random
         self.shapes: Shapes = {}
-        self.undefined_shapes: Shapes = {}  # of an all-NaN answer, so perhaps not the real ones
+        self.undefined_shapes: Shapes = {}  # of a failed answer, so perhaps not the real ones
         self.failures = 0
         self.first_failure: str | None = None
+        self.outage: str | None = None  # the failure of calls that worked before. No more are made.
         self._first_error: BaseException | None = None
-        self._failed_keys: list[str] = []
+        self._begun: set[Purpose] = set()
+        self._streak, self._patience = 0, PATIENCE
+        self._worked: deque[Arguments] = deque(maxlen=RETRIES)
         self.workers = Workers(simulator)
-        self.journal = None if simulator.journal is None else Journal(simulator.journal, problem.describe())
+        self.replay = None
+        if simulator.journal is not None:
+            names = [*problem.arguments, *(["seed"] if self.random else [])]
+            journal = Journal(simulator.journal, str(simulator.version), names)
+            self.replay = Replay(journal, simulator.version is not None, self._ask)
 
     def close(self) -> None:
         self.workers.close()
-        if self.journal:
-            self.journal.close()
+        if self.replay:
+            self.replay.journal.close()
 
     def give_up(self) -> SimulatorError:
-        """The error for a simulator that has only failed. Once mended, it must not replay those failures."""
-        if self.journal:
-            self.journal.forget(self._failed_keys)
+        """The error for a simulator that has only failed."""
         error = SimulatorError(f"all {self.failures} calls to the simulator failed. The first: {self.first_failure}")
         error.__cause__ = self._first_error
         return error
 
     def __call__(
-        self, inputs: dict[str, Tensor], seeds: Tensor, replications: int, purpose: Purpose, deadline: float
+        self,
+        inputs: dict[str, Tensor],
+        seeds: Tensor,
+        replications: int,
+        purpose: Purpose,
+        deadline: float,
+        spare: Tensor,
     ) -> Sample:
-        kinds, device = self.problem.variables | self.problem.parameters, seeds.device
-        columns = {}
-        for name in self.problem.arguments:
-            whole = isinstance(kinds[name], Integer) and not isinstance(kinds[name], Choice)
-            columns[name] = (inputs[name].long() if whole else inputs[name]).tolist()
-        calls = []
-        for row, seed in enumerate(seeds.tolist()):
-            design = {name: column[row] for name, column in columns.items()}
-            if self.random:
-                calls += [design | {"seed": each} for each in _seeds(seed, replications, purpose)]
-            else:
-                calls.append(design)
-        outcomes = self._outcomes(calls, purpose, deadline)
-        outcomes = [self._review(outcome) for outcome in outcomes]
+        """`spare` (n,) is how many calls each design's budget has left beyond these."""
+        calls, device = self._calls(inputs, seeds, replications, purpose), seeds.device
+        # An answer needs one design at least, so the clock does not cut the first.
+        sure = 0 if purpose in self._begun else replications
+        self._begun.add(purpose)
+        outcomes, made = self._outcomes(calls, purpose, deadline, sure, spare.repeat_interleave(replications).tolist())
         outputs, errors = {}, {}
         for name, shape in self.shapes.items():
             undefined = np.full(shape, np.nan)
@@ -82,81 +86,131 @@ class Simulation:
             outputs[name] = grouped.mean(1)
             if replications > 1:
                 errors[name] = grouped.std(1) / math.sqrt(replications)
-        made = torch.tensor([outcome is not None for outcome in outcomes], device=device)
-        return Sample(outputs, errors, made.view(len(seeds), replications).sum(1))
+        return Sample(outputs, errors, seeds.new_tensor(made).view(len(seeds), replications).sum(1))
 
-    def _outcomes(self, calls: list[Arguments], purpose: Purpose, deadline: float) -> list[Outcome | None]:
-        """Replays what the journal has, and runs the rest."""
-        journal, vectorized = self.journal, self.simulator.vectorized
-        keys = [json.dumps(call) + " again" * (purpose == "repeat") for call in calls] if journal else []
-        outcomes: list[Outcome | None] = [journal.get(key) for key in keys] if journal else [None for _ in calls]
-        missing = [position for position, outcome in enumerate(outcomes) if outcome is None]
-        groups = self._batches(calls, missing) if vectorized else [[position] for position in missing]
+    def check_answers(self, inputs: dict[str, Tensor], seeds: Tensor, replications: int, purpose: Purpose) -> None:
+        """Lets the function have the last word on answers that came from a journal."""
+        if self.replay and self.replay.count and not self.outage:
+            for call in self._calls(inputs, seeds, replications, purpose)[::replications]:
+                self.replay.check_answer(call)
+
+    def _calls(self, inputs: dict[str, Tensor], seeds: Tensor, replications: int, purpose: Purpose) -> list[Arguments]:
+        kinds, columns, calls = self.problem.variables | self.problem.parameters, {}, []
+        for name in self.problem.arguments:
+            whole = isinstance(kinds[name], Integer) and not isinstance(kinds[name], Choice)
+            columns[name] = (inputs[name].long() if whole else inputs[name]).tolist()
+        for row, seed in enumerate(seeds.tolist()):
+            design = {name: column[row] for name, column in columns.items()}
+            if self.random:
+                calls += [design | {"seed": each} for each in _seeds(seed, replications, purpose)]
+            else:
+                calls.append(design)
+        return calls
+
+    def _outcomes(
+        self, calls: list[Arguments], purpose: Purpose, deadline: float, sure: int, spare: list[float]
+    ) -> tuple[list[Outcome | None], list[int]]:
+        """Replays what the journal has, and runs the rest. Also gives the calls that each has cost.
+
+        Outcomes are reviewed in the order of the calls, so that nothing depends on which worker was faster.
+        """
+        replay = self.replay
+        keys = [replay.journal.key(call, again=purpose == "repeat") for call in calls] if replay else []
+        outcomes: list[Outcome | None] = [*replay.find(calls, keys)] if replay else [None] * len(calls)
+        missing = [at for at, outcome in enumerate(outcomes) if outcome is None]
+        groups = self._batches(calls, missing) if self.simulator.vectorized else [[at] for at in missing]
 
         def finish(group: int, value: Any) -> None:
-            positions = groups[group]
-            found: list[Outcome]
-            if isinstance(value, BaseException):
-                self._first_error = self._first_error or value
-                found = [traceback.format_exception_only(value)[-1].strip()] * len(positions)
-            else:
-                found = [*self._split(value, len(positions) if vectorized else None)]
-            if journal:
-                journal.put(zip([keys[position] for position in positions], found))
-            for position, outcome in zip(positions, found):
-                outcomes[position] = outcome
+            found = dict(zip(groups[group], self._read(value, len(groups[group]))))
+            if replay:
+                replay.store([(keys[at], o) for at, o in found.items() if isinstance(o, dict) and self._fits(o)])
+            for at, outcome in found.items():
+                outcomes[at] = outcome
 
-        self.workers.run([self._arguments([calls[i] for i in group]) for group in groups], finish, deadline)
-        if not self.shapes:
-            self._failed_keys += [key for key, outcome in zip(keys, outcomes) if isinstance(outcome, str)]
-        return outcomes
+        def halted(group: int) -> bool:
+            return bool(self.outage) or (groups[group][0] >= sure and time.perf_counter() >= deadline)
+
+        arguments = [self._arguments([calls[at] for at in group]) for group in groups]
+        made, retried, waiting = [0] * len(calls), 0, set(missing)
+        with closing(self.workers.run(arguments, finish, halted, deadline < math.inf)) as ended:
+            for at, call in enumerate(calls):
+                # The outputs that all must have are learned from the whole of the first batch.
+                while at in waiting or (waiting and not self.shapes):
+                    waiting.difference_update(groups[next(ended)])
+                if not at and not self.shapes:
+                    self._learn_shapes(outcomes)
+                if (outcome := outcomes[at]) is not None:
+                    outcomes[at], made[at] = self._review(outcome, call), 1
+                    if self._streak >= self._patience and not self.outage:
+                        made[at] += self._test_for_outage(spare[at] - retried)
+                        retried += made[at] - 1
+        return outcomes, made
+
+    def _read(self, value: Any, count: int) -> list[Outcome]:
+        """From what one call of the function returned or raised, for `count` designs."""
+        if isinstance(value, BaseException):
+            self._first_error = self._first_error or value
+            return [described(value)] * count
+        try:
+            rows = count if self.simulator.vectorized else None
+            return read_outcomes(value, self.problem.objective or "objective", rows)
+        except WrongShape as error:
+            if not self.shapes:  # a mistake in the function, rather than a call that went wrong
+                raise
+            return [str(error)] * count
+
+    def _ask(self, call: Arguments) -> Outcome:
+        """One call that goes to the function, whatever the journal has."""
+        values: list[Any] = []
+        list(self.workers.run([self._arguments([call])], lambda _, value: values.append(value), lambda _: False, False))
+        return self._read(values[0], 1)[0]
 
     def _batches(self, calls: list[Arguments], positions: list[int]) -> list[list[int]]:
         """One batch for each seed and worker."""
         by_seed: dict[int | None, list[int]] = {}
         for position in positions:
             by_seed.setdefault(calls[position]["seed"] if self.random else None, []).append(position)
-        parts = (part for same in by_seed.values() for part in np.array_split(same, self.simulator.workers))
-        return [part.tolist() for part in parts if len(part)]
+        width = self.workers.width() or os.cpu_count() or 1
+        return [part.tolist() for same in by_seed.values() for part in np.array_split(same, width) if len(part)]
 
     def _arguments(self, calls: list[Arguments]) -> Arguments:
         if self.simulator.vectorized:
             return calls[0] | {name: np.array([call[name] for call in calls]) for name in self.problem.arguments}
         return {name: np.array(value) if isinstance(value, list) else value for name, value in calls[0].items()}
 
-    def _split(self, value: Any, rows: int | None) -> list[dict[str, Any]]:
-        """What the function returned, as one dict of plain numbers for each design."""
-        named = value if isinstance(value, Mapping) else {self.problem.objective or "objective": value}
-        arrays = {name: as_numbers(output, f"the simulator's output {name!r}") for name, output in named.items()}
-        for name, array in arrays.items():
-            if array.ndim > 1 + (rows is not None) or (rows is not None and array.shape[:1] != (rows,)):
-                expected = "() or (k,)" if rows is None else f"({rows},) or ({rows}, k)"
-                raise ValueError(f"the simulator's output {name!r} must have shape {expected}, got {array.shape}")
-        if rows is None:
-            return [{name: array.tolist() for name, array in arrays.items()}]
-        return [dict(zip(arrays, row)) for row in zip(*(array.tolist() for array in arrays.values()))]
+    def _learn_shapes(self, outcomes: list[Outcome | None]) -> None:
+        """By the majority, since any one call may have gone wrong."""
+        good = [shapes_of(outcome) for outcome in outcomes if isinstance(outcome, dict) and self._fits(outcome)]
+        votes = Counter(frozenset(shapes.items()) for shapes in good)
+        self.shapes = max(good, key=lambda shapes: (votes[frozenset(shapes.items())], len(shapes)), default={})
 
-    def _review(self, outcome: Outcome | None) -> Outcome | None:
-        """Counts a failure, and refuses outputs that change their names or sizes."""
-        failure = outcome if isinstance(outcome, str) else None
+    def _fits(self, outputs: dict[str, Any]) -> bool:
+        return not fault(outputs, self.problem.objective) and (not self.shapes or shapes_of(outputs) == self.shapes)
+
+    def _review(self, outcome: Outcome, call: Arguments) -> Outcome:
+        """Counts a failure, and gives it as text."""
+        if isinstance(outcome, dict) and self._fits(outcome):
+            self._streak = 0
+            self._worked.append(call)
+            return outcome
+        failure = fault(outcome, self.problem.objective)
         if isinstance(outcome, dict):
-            undefined = [math.isnan(sum(v) if isinstance(v, list) else v) for v in outcome.values()]
-            failure = "it returned NaN" if any(undefined) else None
-            if not all(undefined):
-                self.shapes = self.shapes or _shapes(outcome)
-            if _shapes(outcome) != self.shapes:
-                if failure is None:
-                    raise ValueError(f"the simulator's outputs must stay {self.shapes}, got {_shapes(outcome)}")
-                self.undefined_shapes = _shapes(outcome)
-                outcome = failure  # such as a bare NaN in place of the usual dict
-        if failure:
-            self.failures += 1
-            self.first_failure = self.first_failure or failure
-        return outcome
+            self.undefined_shapes = max(self.undefined_shapes, shapes_of(outcome), key=len)
+            failure = failure or f"its outputs must stay {self.shapes}, got {shapes_of(outcome)}"
+        self.failures, self.first_failure = self.failures + 1, self.first_failure or failure
+        self._streak += bool(self._worked)
+        return str(failure)
 
-
-def _shapes(outputs: dict[str, Any]) -> Shapes:
-    return {name: (len(value),) if isinstance(value, list) else () for name, value in outputs.items()}
+    def _test_for_outage(self, spare: float) -> int:
+        """Makes calls that worked before, if the budget has room, until one works again. Returns how many it made."""
+        made, failure = 0, None
+        while made < RETRIES <= spare and (failure or not made):
+            outcome = self._ask(self._worked[made % len(self._worked)])
+            made, failure = made + 1, fault(outcome, self.problem.objective)
+            self.failures += bool(failure)
+        # Where failures are the designs' own, each test waits twice as long as the last.
+        self.outage, self._patience = failure, 2 * self._patience
+        return made
 
 
 def _seeds(seed: int, count: int, purpose: Purpose) -> list[int]:

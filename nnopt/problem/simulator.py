@@ -19,11 +19,12 @@ class Simulator:
             one names a `seed` argument.
         vectorized: the function takes and returns NumPy batches instead.
         replications: how many seeds a random function is averaged over, the same ones for every design.
-        workers: processes on this machine.
-        executor: any `concurrent.futures.Executor`, in place of `workers`. It is left running.
+        workers: processes on this machine; or with `executor`, how many calls that runs at once.
+        executor: any `concurrent.futures.Executor`, in place of those processes. It is left running.
         timeout: seconds after which a call counts as failed.
-        journal: a SQLite file that keeps every finished call, so that none is made twice.
-        version: ties journals and predictors to the function's code; change it when that changes.
+        journal: a SQLite file that keeps every answered call, so that a later run need not repeat it.
+        version: ties journals and predictors to the function's code; change it when that changes. Without it, a
+            journal is checked against the function.
     """
 
     function: Callable[..., Any]

@@ -1,4 +1,4 @@
-"""Whole Jacobians for first-order methods: exact for a torch model, by differences for a simulator."""
+"""Whole Jacobians for first-order methods: exact where the model has derivatives, else by differences."""
 
 import math
 
@@ -19,14 +19,12 @@ def linearize(
 
     Passing what was already `found` at `x` saves a simulator that call.
     """
-    if gate.evaluator.simulation:
+    if not gate.evaluator.traits.order:
         found = found or gate.evaluate(x, owner)
         owner = gate.everyone(x.shape[1] // gate.size) if owner is None else owner
         return found, _differences(gate, x, owner, found, step)
     found, jacobian, _ = gate.expand(x, owner)
-    if (slopes := gate.evaluator.traits.slopes) is not None:
-        jacobian = torch.cat([jacobian, slopes[..., None].expand(-1, -1, x.shape[1])])
-    return found, jacobian
+    return found, gate.evaluator.with_linear(jacobian)
 
 
 def _differences(gate: Gate, x: Tensor, owner: Tensor, found: Evaluation, share: float) -> Tensor:

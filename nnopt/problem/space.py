@@ -18,6 +18,8 @@ from nnopt.problem.variables import Choice, Integer, Permutation, Real
 
 # A positive range wider than this ratio is sampled and searched by its logarithm.
 WIDE_RATIO = 1e3
+# Any other range wider than this says little of how large its variable will turn out to be.
+VAST_WIDTH = 1e4
 
 
 class Space:
@@ -38,8 +40,13 @@ class Space:
         self.discrete = column([np.full(len(v.low), isinstance(v, Integer)) for v in kinds]).bool()
         self.wide = ~self.discrete & (self.low > 0) & (self.high >= WIDE_RATIO * self.low)
         self.any_wide, self.any_discrete = bool(self.wide.any()), bool(self.discrete.any())
+        # The least size that a variable is taken to have, if its range is no guide to the length of a step; else inf.
+        vast = ~self.discrete & (self.width > VAST_WIDTH)
+        least = torch.full_like(self.low, math.inf).masked_fill_(vast, 1).masked_fill_(self.wide, 0)
+        self.least = least if self.any_wide or vast.any() else None
         # Rows that a continuous method may move, and rows that only a discrete one may.
         self.free = (~self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
+        self.real = (~self.discrete)[:, 0].nonzero()[:, 0]
         self.stepped = (self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
         self.orders = [self.slices[name] for name, v in variables.items() if isinstance(v, Permutation)]
         self.tables = {
@@ -67,6 +74,8 @@ class Space:
             value = codes[rows].t()[None].contiguous()[0] if variable.shape else codes[rows.start]
             if name in self.tables:
                 value = self.tables[name][value.long()]
+            if value.requires_grad and isinstance(variable, Integer):
+                value = value.detach()
             values[name] = value.long() if isinstance(variable, Permutation) else value
         return values
 
@@ -137,6 +146,10 @@ class Space:
     def stretch(self, codes: Tensor) -> Tensor:
         """The derivative of `from_unit` at `codes`, for the continuous rows."""
         return torch.where(self.wide, codes * self._log_ratio(), self.width) if self.any_wide else self.width
+
+    def reach(self, codes: Tensor) -> Tensor:
+        """A long step from `codes`: each variable's own size, or 1 if it may be near 0, and at most its range."""
+        return codes.abs().maximum((~self.wide).double()).minimum(self.width)
 
     def widened(self, slopes: Tensor) -> Tensor:
         """Slopes by the free variables (M, F) as slopes by all of them (M, D)."""

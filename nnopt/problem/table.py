@@ -10,7 +10,7 @@ import numpy as np
 
 from nnopt.problem.checks import Array
 from nnopt.problem.space import column_names
-from nnopt.problem.variables import Real
+from nnopt.problem.variables import Choice, Real
 
 
 def match_columns(header: Sequence[str], variables: Mapping[str, Real]) -> dict[str, list[int]]:
@@ -82,14 +82,27 @@ def read_cells(cells: Any, column: str, locate: Callable[[int], str]) -> Array:
     return numbers
 
 
+def has_labels(variable: Real) -> bool:
+    return isinstance(variable, Choice) and variable.labels is not None
+
+
+def read_labels(cells: Any) -> Array:
+    return np.array([cell.strip() if isinstance(cell, str) else cell for cell in cells], dtype=object)
+
+
 def by_name(values: Any, variables: Mapping[str, Real]) -> Any:
     """A DataFrame as a dict of arrays. Anything else is returned as it came, and None as {}."""
     if not hasattr(values, "iloc") or not hasattr(values, "columns"):
         return {} if values is None else values
     header, named = [str(title) for title in values.columns], {}
     for name, positions in match_columns(header, variables).items():
-        columns = [
-            read_cells(values.iloc[:, i].tolist(), header[i], lambda row: f"row {values.index[row]}") for i in positions
-        ]
-        named[name] = np.stack(columns, -1).reshape(-1, *variables[name].shape)
+        columns = [values.iloc[:, i].tolist() for i in positions]
+        if has_labels(variables[name]):
+            arrays = [read_labels(cells) for cells in columns]
+        else:
+            arrays = [
+                read_cells(cells, header[i], lambda row: f"row {values.index[row]}")
+                for i, cells in zip(positions, columns)
+            ]
+        named[name] = np.stack(arrays, -1).reshape(-1, *variables[name].shape)
     return named

@@ -92,8 +92,9 @@ class Recorder(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = function_name(func)
-        # A branch on values could make the formula hold for these rows only.
-        if name == "__bool__" or (name in ESCAPES and any(id(tensor) in self._formulas for tensor in tensors_in(args))):
+        # A branch on values could make the formula hold for these rows only. In inference mode, writes go unseen.
+        escapes = name in ESCAPES and any(id(tensor) in self._formulas for tensor in tensors_in(args))
+        if name == "__bool__" or escapes or torch.is_inference_mode_enabled():
             self.sound = False
         elif self.sound and len(self.graph.nodes) < MAX_OPERATIONS + self._inputs:
             swapped = func is Tensor.where and len(args) == 3

@@ -5,8 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from nnopt.problem.checks import Array, as_numbers, check_count, unknown
+
+MAX_SIZE = 1_000_000
 
 
 class Real:
@@ -18,6 +21,8 @@ class Real:
             size = next((len(end) for end in ends if end.ndim), None)
         if size is not None:
             check_count(size, "size")
+            if size > MAX_SIZE:
+                raise ValueError(f"size must be at most {MAX_SIZE:,}, got {size:,}")
         self.size = size
         self.shape: tuple[int, ...] = () if size is None else (int(size),)
         self.low, self.high = (self._per_element(end, "bounds") for end in ends)
@@ -99,17 +104,35 @@ class Choice(Integer):
         super().__init__(0, len(self.table) - 1, size)
 
     def encode(self, value: Any, what: str) -> Array:
-        if self.labels and (words := np.asarray(value, dtype=object)).size and isinstance(words.flat[0], str):
-            for word in set(words.flat) - set(self.labels):
-                raise unknown(f"part in {what}:", word, map(str, self.labels))
-            return np.vectorize(self.labels.index, otypes=[float])(words)  # type: ignore[no-any-return]
-        numbers, table = as_numbers(value, what), self.table.reshape(len(self.table), -1)
-        rows = numbers if self.table.ndim == 2 else numbers[..., None]
-        if rows.shape[-1:] == table.shape[1:]:
-            matches = np.isclose(rows[..., None, :], table, rtol=1e-7, atol=0).all(-1)
-            if np.all(np.any(matches, axis=-1)):
-                return np.asarray(np.argmax(matches, axis=-1), dtype=np.float64)
-        raise ValueError(f"{what} must be one of {self.labels or self.table.tolist()}, got {value!r:.80}")
+        """From labels, or from the numbers themselves. A tensor, as in a result's `x`, always holds numbers."""
+        cells = np.asarray(value.tolist() if isinstance(value, Tensor) else value, dtype=object)
+        labeled = None if isinstance(value, Tensor) else self._by_label(cells)
+        if self.labels and (words := [cell for cell in cells.flat if isinstance(cell, str)]):
+            if labeled is None:
+                names = list(map(str, self.labels))
+                raise unknown(f"part in {what}:", next((word for word in words if word not in names), value), names)
+            return labeled
+        valued = self._by_value(as_numbers(cells.tolist(), what))
+        if labeled is not None and valued is not None and not np.array_equal(labeled, valued):
+            raise ValueError(
+                f"{what} is ambiguous: {value!r:.80} is one part's label and another's value. Give a label as text"
+            )
+        if (codes := valued if labeled is None else labeled) is None:
+            raise ValueError(f"{what} must be one of {self.labels or self.table.tolist()}, got {value!r:.80}")
+        return codes
+
+    def _by_label(self, cells: Array) -> Array | None:
+        codes = {str(label): code for code, label in enumerate(self.labels or ())}
+        if not codes or not all(str(cell) in codes for cell in cells.flat):
+            return None
+        return np.array([codes[str(cell)] for cell in cells.flat], dtype=np.float64).reshape(cells.shape)
+
+    def _by_value(self, numbers: Array) -> Array | None:
+        table, rows = self.table.reshape(len(self.table), -1), numbers if self.table.ndim == 2 else numbers[..., None]
+        if rows.shape[-1:] != table.shape[1:]:
+            return None
+        matches = np.isclose(rows[..., None, :], table, rtol=1e-7, atol=0).all(-1)
+        return np.asarray(np.argmax(matches, axis=-1), dtype=np.float64) if np.any(matches, axis=-1).all() else None
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"values": self.table.tolist()}

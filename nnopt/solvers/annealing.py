@@ -65,6 +65,8 @@ class Annealing:
         check_positive(self.acceptance, "acceptance", 0.999)
         check_option(self.schedule or "adaptive", "schedule", ["geometric", "linear", "adaptive"])
         check_option(self.moves, "moves", ["textbook", "rich"])
+        if self.schedule == "adaptive" and (self.cooling or self.final_temperature):
+            raise ValueError("the adaptive schedule sets its own temperatures: leave out cooling and final_temperature")
         if self.cooling and self.schedule != "linear":
             check_positive(self.cooling, "a geometric schedule's cooling", 1 - 1e-9)
         if (self.first_temperature or math.inf) < (self.final_temperature or 0):

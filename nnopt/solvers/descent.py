@@ -11,6 +11,7 @@ from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation
 from nnopt.problem.slopes import FINE_STEP
 from nnopt.solvers.interior import COLD, Outcome
 from nnopt.solvers.loop import Step, Steps
+from nnopt.solvers.mending import mend
 from nnopt.solvers.newton import Structure
 from nnopt.solvers.pattern import pattern_search
 from nnopt.solvers.restoration import minimize_or_restore
@@ -37,15 +38,11 @@ def descend(
         outcome = yield from _newton(gate, x, owner, distance, rivals)
     else:
         outcome = yield from surrogate_descent(gate, x, owner, distance, FINE_STEP, found if gate.reusable else None)
-    return _certify(gate, owner, outcome)
-
-
-def _certify(gate: Gate, owner: Tensor, outcome: Outcome) -> Tensor:
-    """A local minimum of the violation is noted too: there is nothing more to polish there."""
     rank = outcome.rank.where(outcome.converged, math.inf)
-    if gate.size == 1 and rank.min() < (FEASIBLE_BELOW if gate.certified is None else gate.certified[0]):
-        gate.multipliers = outcome.multipliers[:, rank.argmin()]
-    gate.certify(owner, rank.masked_fill(outcome.blocked, FEASIBLE_BELOW))
+    # A local minimum of the violation is noted too: there is nothing more to polish there.
+    gate.claim(owner, rank.masked_fill(outcome.blocked, FEASIBLE_BELOW), outcome.multipliers)
+    if gate.near_zero:
+        yield from mend(gate, x.index_copy(0, gate.space.free, outcome.x), owner, rank)
     return rank
 
 
@@ -60,7 +57,7 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
         tolerance=limits.problem.relative,
         slopes=gate.evaluator.traits.slopes,
         linear_equalities=limits.linear_equalities,
-        wide=space.wide[free] if space.any_wide else None,
+        least=None if space.least is None else space.least[free],
     )
 
     def whole(moved: Tensor, rows: Tensor) -> Tensor:
@@ -98,8 +95,8 @@ def polish(gate: Gate, instances: Tensor, random: Streams) -> Steps[None]:
     """Carries on from best designs at which descent failed: at a kink, a cliff or in noise."""
 
     def unsettled() -> Tensor:
-        certified = gate.best_rank + math.inf if gate.certified is None else gate.certified
-        done = gate.settled() | (~gate.feasible & (certified < math.inf))
+        claimed = gate.best_rank + math.inf if gate.claims is None else gate.claims[0]
+        done = gate.settled() | (~gate.feasible & (claimed == FEASIBLE_BELOW))
         rows = instances[~done[instances]]
         return rows[gate.can_afford(rows)]
 

@@ -23,7 +23,7 @@ class Direction(NamedTuple):
     dual: Tensor
     length: Tensor  # by which `primal` was shortened
     progress: Tensor  # the share of the infeasibility that it should remove
-    multipliers: Tensor  # the magnitudes that the step aims at, for every limit
+    multipliers: Tensor  # those that the step aims at, for every limit
     slope: Tensor  # of the barrier objective along the whole step
     barriers: Tensor
     shift: Tensor
@@ -53,7 +53,9 @@ def find_direction(
     gradient, y = jacobian[0], dual[equalities:]
     newton = Newton(structure, jacobian[1:], metric)
     bend = hessian.diagonal().T if hessian.ndim == 3 else hessian
-    stiffness = torch.addcmul(gradient.abs(), bend.abs(), metric).mul_(metric).amax(0) + 1e-12 * structure.spread
+    stiffness = torch.addcmul(gradient.abs(), bend.abs(), metric).mul_(metric).amax(0) + 1e-12 * min(
+        structure.spread, 1
+    )
     weights = y / slacks
     if equalities:
         # A stiff spring stands for each equality, which keeps redundant ones harmless.
@@ -122,7 +124,7 @@ def find_direction(
         progress = length * (1 - after / (before + structure.tolerance))
     if structure.elimination:
         unbalanced = gradient + curve(hessian, dx) + newton.transposed(aim)
-        multipliers = torch.cat([multipliers, structure.elimination[1].T @ unbalanced])
+        multipliers = torch.cat([multipliers, -structure.elimination[1].T @ unbalanced])
     slope = (gradient * dx).sum(0) + (target * closing).sum(0)
     primal_step = torch.cat([dx, -left[equalities:]]).mul_(length)
     return Direction(
@@ -130,7 +132,7 @@ def find_direction(
         dual_step,
         length,
         progress,
-        1.5 * multipliers.abs(),
+        multipliers,
         slope,
         target,
         shift,

@@ -33,7 +33,7 @@ COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, as a
 
 class Outcome(NamedTuple):
     x: Tensor  # (F, n); where converged, this is one step on and not yet evaluated
-    multipliers: Tensor  # (M, n), but for linear equalities
+    multipliers: Tensor  # (M, n)
     rank: Tensor
     converged: Tensor
     blocked: Tensor  # gave up without being feasible
@@ -48,6 +48,7 @@ class State(NamedTuple):
     dual_step: Tensor
     barriers: Tensor  # the merit function's weights on the slacks' logarithms
     penalties: Tensor  # and on the limits' misfits
+    multipliers: Tensor  # of all the limits, after a whole step
     scalars: Tensor  # see Scalars
 
 
@@ -70,9 +71,8 @@ def minimize(
     size, count = x.shape
     rows = torch.arange(count, device=x.device)
     state = _start(structure, expand, x, rows, distance)
-    limited = len(state.dual) - 2 * size
     ended = torch.zeros_like(rows, dtype=torch.bool)
-    outcome = Outcome(x.clone(), x.new_zeros(limited, count), x.new_full((count,), math.inf), ended, ended.clone())
+    outcome = Outcome(x.clone(), state.multipliers.clone(), x.new_full((count,), math.inf), ended, ended.clone())
     for tick in range(TICKS + 2 * size):
         state, found, converged = _tick(structure, expand, state, rows)
         scalars = Scalars(*state.scalars)
@@ -82,7 +82,7 @@ def minimize(
             last, where = columns(state, at), rows[at]
             final, settled = Scalars(*last.scalars), converged[at]
             outcome.x[:, where] = torch.where(settled, _land(structure, last), last.primal[:size])
-            outcome.multipliers[:, where], outcome.rank[where] = last.dual[:limited], final.rank
+            outcome.multipliers[:, where], outcome.rank[where] = last.multipliers, final.rank
             # Rounding in the model can stop the line search just short of full accuracy.
             settled |= (final.error < 10) & (final.rank < FEASIBLE_BELOW)
             outcome.converged[where], outcome.blocked[where] = (
@@ -145,6 +145,7 @@ def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distan
         torch.zeros_like(dual),
         0 * slacks,
         penalties,
+        penalties.clone(),
         torch.stack(scalars),
     )
 
@@ -173,7 +174,8 @@ def _tick(structure: Structure, expand: Expand, state: State, rows: Tensor) -> t
     damping = old.damping * (1 / old.length - 1).clamp(max=100) / 2
     step = find_direction(structure, expansion, x, slacks, dual, misfit, old.shift, damping, accepted)
     # Powell's weights stay above the multipliers, which makes the step a descent direction.
-    penalties = torch.lerp(step.multipliers, state.penalties, 0.5).maximum(step.multipliers)
+    needed = 1.5 * step.multipliers.abs()
+    penalties = torch.lerp(needed, state.penalties, 0.5).maximum(needed)
     penalty = (penalties * absolute).sum(0)
     feasible = found.violation <= structure.tolerance
     # Let the merit rise by part of its recent falls, lest curved limits cut good steps short (Maratos).
@@ -192,7 +194,7 @@ def _tick(structure: Structure, expand: Expand, state: State, rows: Tensor) -> t
     # The last step must be able to remove what violation is left. Limits that leave no interior can cut it short.
     near = found.violation * (1.0001 - step.length) <= 0.01 * structure.tolerance
     converged = accepted & near & ((step.error <= 1) | (found.objective < structure.enough))
-    fresh = State(primal, dual, step.primal, step.dual, step.barriers, penalties, torch.stack(new))
+    fresh = State(primal, dual, step.primal, step.dual, step.barriers, penalties, step.multipliers, torch.stack(new))
     if len(rejected := (~accepted).nonzero()[:, 0]):
         # Shorten to the minimum of a parabola through the two merits.
         fall = -old.length * old.slope

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from nnopt.problem.gate import Gate
 from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation, Limits
+from nnopt.problem.verdict import verdict
 from nnopt.solvers.result import Status
 
 Metrics = Mapping[str, Tensor | float]
@@ -63,14 +64,14 @@ class Progress:
     def feasible(self) -> Tensor:
         """Whether each of those designs is."""
         if self._limits is None or self._found is None:
-            return torch.zeros(0, dtype=torch.bool)
+            return torch.zeros(0, dtype=torch.bool, device="cpu")
         return self._current.rank < FEASIBLE_BELOW
 
     @cached_property
     def _current(self) -> Evaluation:
         """Judged anew, since a step may have been judged by another goal, such as the least violation."""
         assert self._limits is not None and self._found is not None
-        return self._limits.judge(self._found.values)
+        return verdict(self._limits, self._limits.judge(self._found.values), None)
 
     @cached_property
     def metrics(self) -> dict[str, float]:
@@ -103,6 +104,9 @@ class Loop:
     def run(self, steps: Steps[T]) -> T | None:
         """What the method returns; or None, with `ended` set, if it is cut short."""
         while not self.ended:
+            if self.gate.evaluator.down:
+                self.ended = Status.STOPPED
+                break
             if time.perf_counter() >= self.deadline:
                 self.ended = Status.DEADLINE
                 break

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from nnopt.problem.batches import take
+from nnopt.problem.space import VAST_WIDTH
 
 CACHE = 2**18  # matrix elements that are assembled and factorized in one go
 
@@ -28,7 +29,7 @@ class Structure:
     tolerance: float
     slopes: Tensor | None = None  # linear inequalities, then linear equalities, (L, F)
     linear_equalities: int = 0
-    wide: Tensor | None = None  # (F, 1), variables whose steps are measured against their own size
+    least: Tensor | None = None  # (F, 1): steps are measured against a variable's own size, but at least this
     enough: float = -math.inf  # a program ends once its objective is below this
 
     @cached_property
@@ -37,7 +38,7 @@ class Structure:
 
     def metric(self, x: Tensor) -> Tensor:
         """The size of a long step in each variable."""
-        return self.width if self.wide is None else torch.where(self.wide, 10 * x, self.width).minimum(self.width)
+        return self.width if self.least is None else (10 * x.abs().maximum(self.least)).minimum(self.width)
 
     @cached_property
     def linear(self) -> Tensor | None:
@@ -50,12 +51,13 @@ class Structure:
         """A basis (F, R) of steps that keep the linear equalities, and their pseudoinverse."""
         if self.slopes is None or not self.linear_equalities:
             return None
-        scaled = self.slopes[-self.linear_equalities :] * self.width.T
+        width = self.width.clamp(max=VAST_WIDTH)
+        scaled = self.slopes[-self.linear_equalities :] * width.T
         norms = scaled.norm(dim=1, keepdim=True).clamp(min=1e-300)
         left, singular, right = torch.linalg.svd(scaled / norms)
         rank = int((singular > 1e-10 * singular[0]).sum())
         inverse = right[:rank].T / singular[:rank] @ left[:, :rank].T / norms.T
-        return self.width * right[rank:].T, self.width * inverse
+        return width * right[rank:].T, width * inverse
 
     @cached_property
     def constant_rows(self) -> Tensor | None:

@@ -4,8 +4,6 @@ Each step polls both ways along the columns of a basis. The basis is turned at r
 recent progress, which lets the search follow a ridge that no fixed pattern can.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -53,9 +51,6 @@ def pattern_search(gate: Gate, owner: Tensor, random: Streams) -> Steps[None]:
         mesh = torch.where(better, 1.5 * mesh * total.sqrt(), 0.5 * mesh).clamp(max=0.5)
         yield Step(found, {"mesh": mesh})
         collapsed = mesh < (1e-7 if costly else 1e-13)
-        # Against a limit, a collapsed mesh does not prove that no way is left along it.
-        if not gate.limits.count:
-            gate.certify(owner, gate.best_rank[owner].where(collapsed, math.inf))
         if not len(at := (~collapsed & gate.can_afford(owner)).nonzero()[:, 0]):
             return
         owner, basis, mesh, path = (take(field, at) for field in (owner, basis, mesh, path))

@@ -121,10 +121,12 @@ class Policy:
         return best_first(best_x.view(space.size, count, -1), best_rank.view(count, -1))
 
     def _draw_feasible(self, gate: Gate, random: Streams) -> Steps[None]:
-        for _ in range(int(min(self.draws, gate.remaining / 2)) // 64):
+        draws = int(min(self.draws, gate.remaining / 2))
+        for done in range(0, draws, 64):
             if gate.feasible.all():
                 return
-            yield Step(gate.evaluate(gate.space.from_unit(random.uniform(gate.space.size, 64).flatten(1))))
+            unit = random.uniform(gate.space.size, min(64, draws - done))
+            yield Step(gate.evaluate(gate.space.from_unit(unit.flatten(1))))
 
     def _fresh_network(self, inputs: int, outputs: int, count: int, random: Streams) -> "Network":
         def normal(*shape: int) -> Tensor:

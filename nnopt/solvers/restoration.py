@@ -84,7 +84,7 @@ def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[t
     def extended(column: Tensor, value: float) -> Tensor:
         return torch.cat([column, torch.full_like(column[:1], value)])
 
-    wide = None if structure.wide is None else extended(structure.wide, False)
+    least = None if structure.least is None else extended(structure.least, torch.inf)
     worst = Structure(
         extended(structure.low, -0.1),
         extended(structure.high, 10),
@@ -92,7 +92,7 @@ def _least_violation(structure: Structure, expand: Expand, x: Tensor) -> Steps[t
         len(sides),
         1.0,
         1.0,
-        wide=wide,
+        least=least,
         enough=1.0,
     )
     outcome = yield from minimize(worst, expand_worst, extended(x, 1.1), COLD / 3, 3)

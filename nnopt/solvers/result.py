@@ -12,17 +12,18 @@ from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
 from nnopt.problem.variables import Choice
+from nnopt.solvers.gains import Optimum
 from nnopt.solvers.summary import summarize
 
 
 class Status(enum.IntEnum):
     """Why work on an instance ended. Whether its design is feasible is a separate matter."""
 
-    CONVERGED = 0  # a local optimum; nothing claims a global one
+    CONVERGED = 0  # tested to be a local optimum; nothing claims a global one
     FINISHED = 1  # the method's own rule
     BUDGET = 2
     DEADLINE = 3
-    STOPPED = 4  # by the callback or Ctrl-C
+    STOPPED = 4  # by the callback, Ctrl-C or a simulator's outage
     UNDEFINED = 5  # no design could be evaluated
 
     def __str__(self) -> str:
@@ -48,9 +49,11 @@ class Result:
     seconds: float
     failures: int  # simulator calls that failed
     first_failure: str | None
+    outage: str | None  # the error of a simulator that stopped working, which ended the run
+    replays: int  # simulator calls that a journal answered
     problem: Problem
     _limits: Limits | None
-    _multipliers: Tensor | None  # (M,), of a single instance's limits
+    _optimum: Optimum | None  # of a single instance that has converged
     _codes: Tensor  # (D, N)
     _parameters: Tensor  # (P, N)
 

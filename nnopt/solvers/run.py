@@ -11,19 +11,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnopt.problem.batches import take
 from nnopt.problem.checks import check_count, check_positive
 from nnopt.problem.definition import Problem
 from nnopt.problem.evaluator import PIECE, Evaluator
 from nnopt.problem.gate import NOISE_MARGIN, Gate
 from nnopt.problem.limits import FEASIBLE_BELOW
 from nnopt.problem.table import by_name
+from nnopt.problem.verdict import reported_violation, verdict
+from nnopt.solvers.gains import Optimum
 from nnopt.solvers.loop import Callback, Loop
+from nnopt.solvers.optimality import confirm
 from nnopt.solvers.result import STATUSES, Interrupted, Result, Status
 
 HISTORY_POINTS = 256
 HISTORY_TOTAL = 2**20
 # A random simulator's answer is measured on at least this many fresh seeds, if the budget allows.
 FRESH_REPLICATIONS = 8
+TIME_MARGIN = 1.5  # on the time that is kept for them
 
 
 class Batch(NamedTuple):
@@ -31,6 +36,7 @@ class Batch(NamedTuple):
     start: Tensor | None  # (D, N)
     seeds: Tensor  # (N,)
     batched: bool
+    final: bool = True  # its answers go to the user, and get every check that a status needs
 
 
 def read_batch(problem: Problem, device: torch.device, parameters: Any, start: Any, seed: Any) -> Batch:
@@ -86,6 +92,7 @@ def chunk_size(evaluator: Evaluator, designs: int, order: int) -> int:
     each = 12 * (size + limits.size + limits.count) + 2 * free * (
         limits.nonlinear + max(1, free - limits.linear_equalities)
     )
+    each += 2 * evaluator.parameter_space.size
     return max(1, PIECE[evaluator.device.type] // 4 // (each * designs))
 
 
@@ -98,7 +105,7 @@ class Answer(NamedTuple):
     derivatives: Tensor
     history: Tensor
     errors: Tensor | None = None
-    multipliers: Tensor | None = None
+    optimum: Optimum | None = None
 
 
 class Finished(NamedTuple):
@@ -128,16 +135,31 @@ def run_chunks(
         deadline = now + (allowance.deadline - now) * (part.stop - done) / (total - done)
         whole = part.stop - done == total
         parameters, seeds = (batch.parameters, batch.seeds) if whole else (batch.parameters[:, part], batch.seeds[part])
-        gate = Gate(evaluator, parameters, seeds, allowance.budget - fresh, deadline)
+        # Until it is known what measuring on fresh seeds takes, it has its share of the time.
+        share = evaluator.replications / (evaluator.replications + fresh)
+        gate = Gate(evaluator, parameters, seeds, allowance.budget - fresh, now + share * (deadline - now))
         loop = Loop(gate, callback, min(history, HISTORY_TOTAL // total), step)
         loop.ended = Status.STOPPED if stopped else None
+        confirmed = None
         try:
-            begin(gate, part)(loop)
+            work = begin(gate, part)
+            if fresh:
+                each = (time.perf_counter() - now) / max(1, int(gate.evaluations.sum()))
+                gate.deadline = loop.deadline = deadline - TIME_MARGIN * each * fresh * gate.size
+            work(loop)
+            gate.review()
+            if batch.final and (gate.claims is not None or gate.climbed is not None):
+                confirmed = loop.run(confirm(gate))
         except KeyboardInterrupt:
             if gate.best is None:
                 raise
             loop.ended, interrupted = Status.STOPPED, True
-        answers.append(_answer(loop, fresh))
+        status = _status(loop, confirmed[0] if confirmed else None)
+        gate.deadline = deadline
+        errors = _measure_afresh(gate, fresh) if fresh else None
+        if evaluator.simulation and batch.final and loop.ended is not Status.STOPPED:
+            _check_replayed(gate, fresh)
+        answers.append(_answer(loop, status, errors, confirmed[1] if confirmed else None))
         done, step, stopped = part.stop, loop.step, loop.ended is Status.STOPPED
     return Finished(answers[0] if len(answers) == 1 else _join(evaluator, answers), interrupted)
 
@@ -151,27 +173,50 @@ def _fresh_replications(evaluator: Evaluator, budget: float) -> int:
     return int(max(replications, min(FRESH_REPLICATIONS, budget // 3)))
 
 
-def _answer(loop: Loop, fresh: int) -> Answer:
+def _status(loop: Loop, converged: Tensor | None) -> Tensor:
     gate = loop.gate
-    assert gate.best is not None
-    status = torch.full_like(gate.seeds, Status.FINISHED if loop.ended is None else loop.ended)
-    if loop.ended is None:
-        if gate.certified is not None:
-            status.masked_fill_(gate.settled(), Status.CONVERGED)
+    ended = Status.STOPPED if gate.evaluator.down else loop.ended
+    status = torch.full_like(gate.seeds, Status.FINISHED if ended is None else ended)
+    if ended is None:
+        if converged is not None:
+            status.masked_fill_(converged, Status.CONVERGED)
         if gate.refused is not None:
             status.masked_fill_(gate.refused, Status.BUDGET)
-    errors, multipliers = (
-        None,
-        gate.multipliers if gate.multipliers is not None and gate.settled() else None,
-    )
-    if fresh:
-        values, margins = gate.simulate(gate.best_x, gate.everyone(), fresh, "verify")
-        errors = torch.full_like(values, math.nan) if margins is None else margins / NOISE_MARGIN
-        found = gate.limits.judge(values)
-        gate.best = torch.cat([found.rank[None], found.violation[None], gate.best_x, values])
-    status.masked_fill_(gate.best_rank.isinf(), Status.UNDEFINED)
+    return status
+
+
+def _measure_afresh(gate: Gate, fresh: int) -> Tensor:
+    """Replaces a random simulator's values by those on fresh seeds, and gives their standard errors."""
+    errors = torch.full_like(gate.best_values, math.nan)
+    if gate.evaluator.down or not len(owner := gate.evaluations.nonzero()[:, 0]):
+        return errors
+    x = take(gate.best_x, owner)
+    values, margins = gate.simulate(x, owner, fresh, "verify")
+    found = verdict(gate.limits, gate.limits.judge(values), None)
+    assert gate.best is not None
+    gate.best = gate.best.index_copy(1, owner, torch.cat([found.rank[None], found.violation[None], x, values]))
+    return errors if margins is None else errors.index_copy_(1, owner, margins / NOISE_MARGIN)
+
+
+def _check_replayed(gate: Gate, fresh: int) -> None:
+    evaluator, owner = gate.evaluator, gate.best_rank.isfinite().nonzero()[:, 0]
+    assert evaluator.simulation
+    inputs = evaluator.inputs(take(gate.best_x, owner), take(gate.parameters, owner))
+    evaluator.simulation.check_answers(inputs, gate.seeds[owner], fresh or 1, "verify" if fresh else "search")
+
+
+def _answer(loop: Loop, status: Tensor, errors: Tensor | None, optimum: Optimum | None) -> Answer:
+    gate = loop.gate
+    assert gate.best is not None
+    undefined = gate.best_rank.isinf()
+    # An instance whose calls were never made says why, rather than that the model failed there.
+    if gate.evaluator.simulation and (gate.late or gate.evaluator.down):
+        cause = Status.STOPPED if gate.evaluator.down else Status.DEADLINE
+        status.masked_fill_(undefined, cause)
+    else:
+        status.masked_fill_(undefined, Status.UNDEFINED)
     best = gate.best.clone() if gate.best.is_inference() else gate.best
-    return Answer(best, status, gate.evaluations, gate.derivatives, loop.history(), errors, multipliers)
+    return Answer(best, status, gate.evaluations, gate.derivatives, loop.history(), errors, optimum)
 
 
 def assemble(
@@ -188,7 +233,7 @@ def assemble(
     limits = evaluator.traits.limits if hasattr(evaluator, "traits") else None
     best, violation = answer.best, None
     if limits and evaluator.problem.absolute:
-        violation = limits.reported_violation(limits.judge(best[2 + space.size :]))
+        violation = reported_violation(limits, best[2 + space.size :], best[0] < FEASIBLE_BELOW)
 
     def shaped(value: Any) -> Any:
         return value if batch.batched else value[0]
@@ -214,9 +259,11 @@ def assemble(
         seconds=time.perf_counter() - allowance.began,
         failures=simulation.failures if simulation else 0,
         first_failure=simulation.first_failure if simulation else None,
+        outage=simulation.outage if simulation else None,
+        replays=simulation.replay.count if simulation and simulation.replay else 0,
         problem=evaluator.problem,
         _limits=limits,
-        _multipliers=answer.multipliers,
+        _optimum=answer.optimum,
         _codes=codes if batch.batched else codes[:, None],
         _parameters=batch.parameters,
     )
@@ -238,4 +285,4 @@ def _join(evaluator: Evaluator, answers: list[Answer]) -> Answer:
         for name in Answer._fields[:-1]
         if name != "history" and getattr(answers[0], name) is not None
     }
-    return Answer(history=history, **joined)
+    return Answer(history=history, optimum=None, **joined)

@@ -72,6 +72,7 @@ def solve(
         solver.check(problem)
     with evaluating(problem, device) as evaluator:
         batch = read_batch(problem, device, parameters, start, seed)
+        evaluator.expect(batch.parameters)
         if not len(batch.seeds) and not evaluator.simulation:  # an empty batch still names its outputs
             nominal = evaluator.parameter_space.nominal
             open_gate(Gate(evaluator, nominal, batch.seeds.new_zeros(1), budget=1), evaluator.space.nominal)
@@ -119,10 +120,11 @@ def check_call(problem: Any, callback: Any) -> None:
 def _first_chunk(evaluator: Evaluator, solver: Solver | None) -> int:
     """Before the model has been seen, only the number of variables says what fits."""
     size = evaluator.space.size
+    each = 200 + 40 * size + 2 * len(evaluator.space.free) ** 2 + 2 * evaluator.parameter_space.size
     designs = solver.starts if isinstance(solver, Local) else 8
     return max(
         1,
-        PIECE[evaluator.device.type] // 4 // (designs * (200 + 40 * size + 2 * len(evaluator.space.free) ** 2)),
+        PIECE[evaluator.device.type] // 4 // (designs * each),
     )
 
 

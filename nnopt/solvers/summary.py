@@ -1,16 +1,19 @@
 """A result in words: the design, each output against its limit, what binds, and what conflicts."""
 
+import re
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from nnopt.problem.limits import Evaluation, Limits
+from nnopt.problem.verdict import verdict
+from nnopt.solvers.gains import gain
 
 if TYPE_CHECKING:
     from nnopt.solvers.result import Result
 
-# A limit binds if it is met to within this share of its output's size.
+# A limit binds if it is met to within this share of its size.
 BINDING = 1e-6
 SHOWN = 12
 
@@ -19,7 +22,11 @@ def summarize(result: "Result") -> str:
     lines = _batch(result) if result.batched else _single(result)
     if result.failures:
         lines.append(f"{result.failures:,} simulator calls failed. The first: {result.first_failure}")
-    return "\n".join(lines)
+    if result.outage:
+        lines.append(f"The run stopped early, since calls that had worked began to fail too: {result.outage}")
+    if result.replays:
+        lines.append(f"{result.replays:,} calls were replayed from the journal")
+    return printable("\n".join(lines))
 
 
 def _batch(result: "Result") -> list[str]:
@@ -43,11 +50,11 @@ def _single(result: "Result") -> list[str]:
     problem, limits = result.problem, result._limits
     assert limits is not None
     name, errors = limits.objective_name, result.standard_errors
-    verdict = "feasible" if result.feasible else f"NOT FEASIBLE (violation {result.violation:.3g})"
+    standing = "feasible" if result.feasible else f"NOT FEASIBLE (violation {result.violation:.3g})"
     if result.status.name == "UNDEFINED":
-        verdict = "NOT FEASIBLE: the model gave NaN or infinity for every design"
+        standing = "NOT FEASIBLE: the model gave NaN or infinity for every design"
     lines = [
-        f"{name} = {result.objective:.9g} ({'minimized' if problem.sign > 0 else 'maximized'}), {verdict}",
+        f"{name} = {result.objective:.9g} ({'minimized' if problem.sign > 0 else 'maximized'}), {standing}",
         f"{result.status.name}: {result.solver}, {result.evaluations:,} evaluations, {result.seconds:.3g} s",
         *(["A parameter lay outside the trained range, so this was solved instead"] if result.extrapolated else []),
     ]
@@ -62,7 +69,7 @@ def _single(result: "Result") -> list[str]:
         design.append((variable, str(labels.get(variable, _numbers(value))), note))
 
     named = result.outputs | result.x | result.parameters
-    found = limits.judge(limits.stack({key: value[None] for key, value in named.items()}))
+    found = verdict(limits, limits.judge(limits.stack({key: value[None] for key, value in named.items()})), None)
     outputs, conflicts = [], []
     for output in dict.fromkeys([*result.outputs, *problem.limits]):
         shown = _numbers(named[output]) + (f" ± {_numbers(errors[output], 2)}" if output in errors else "")
@@ -74,6 +81,8 @@ def _single(result: "Result") -> list[str]:
         outputs.append((output, label or shown, note))
         conflicts += [output] * broken
     lines += ["Design", *_table(design), "Outputs", *_table(outputs)]
+    if len(space.stepped) and any("gains" in note for *_, note in outputs):
+        lines.append("Gains are for the discrete variables as they are.")
     if conflicts and not result.feasible:
         together = "together" if len(conflicts) > 1 else "within the variables' bounds"
         lines.append(f"No design was found that meets {' and '.join(conflicts)} {together}; this one comes closest.")
@@ -82,36 +91,38 @@ def _single(result: "Result") -> list[str]:
 
 def _against_limit(result: "Result", limits: Limits, found: Evaluation, rows: list[int]) -> tuple[str, str, bool]:
     """For one limited name: its tightest element if it is a vector, how that stands, and whether it is broken."""
+    space, optimum = limits.problem.spaces(found.values.device)[0], result._optimum
     excess, ends = limits.excess(found.residuals)[rows, 0], limits.ends(found.values)[rows, 0]
-    typical = limits.typical[limits.value_rows[rows]]
-    relative = (excess / found.scale[rows, 0]).nan_to_num(torch.inf)
-    worst = int(relative.argmax())
-    side, size = (
-        limits.sides[rows[worst]],
-        ends.abs().maximum(1e-2 * typical.clamp(max=found.scale[rows, 0] * 1e4)),
+    # A limit of 0 has the size of its terms, if those are known.
+    terms = 0.0 if optimum is None else optimum.jacobian[1:][rows].abs() @ result._codes[space.free, 0].abs()
+    size = ends.abs().where(ends != 0, terms)
+    broken = ~(excess <= limits.tolerance * found.scale[rows, 0]) & ~result.feasible
+    worst = int(
+        (excess / size.where(size > 0, 1)).nan_to_num(torch.inf).where(broken == broken.any(), -torch.inf).argmax()
     )
+    side = limits.sides[rows[worst]]
     label = "" if side.label == side.name else f"{side.label} = {found.values[side.value, 0]:.6g} is the tightest"
     note = f"{'=' if side.equality else '<=' if side.sign > 0 else '>='} {ends[worst]:.6g}"
-    if relative[worst] > limits.problem.relative:
+    if broken.any():
         return label, f"{note}, BROKEN by {excess[worst]:.3g}", True
-    binding = excess > -BINDING * size
+    binding = excess >= -BINDING * size
     if not binding.any():
         return label, f"{note}, {-excess[worst]:.3g} to spare", False
     note += ", binds" + (f" in {int(binding.sum())} places" if label else " at both ends" * int(binding.sum() > 1))
-    if result._multipliers is not None and max(rows) < len(result._multipliers) and not side.equality:
-        # To first order, the gain is the Lagrange multiplier times the change in the limit.
-        change = 0.01 * ends.abs().where(ends != 0, typical)
-        gain = (result._multipliers[rows] * change)[binding].sum()
-        share = f" ({gain / result.objective.abs():.2%})" if gain < result.objective.abs() else ""
-        # Where more binds than there are variables, the multipliers are not unique, and only bound the gain.
-        space = limits.problem.spaces(ends.device)[0]
-        free = int(((result._codes > space.low) & (result._codes < space.high))[space.free].sum())
-        unique = (found.residuals.abs() < 1e-2 * BINDING * limits.typical[limits.value_rows, None]).sum() <= free
-        if not unique and not share:
-            return label, note, False
-        amount = "1%" if ends[worst] else f"{change[worst]:.2g}"
-        note += f"; relaxing it by {amount} gains {'about' if unique else 'at most'} {gain:.3g}{share}"
+    if optimum is None or side.equality:
+        return label, note, False
+    change = torch.zeros_like(optimum.multipliers)
+    change[rows] = 0.01 * ends.abs().where(ends[worst] != 0, size[worst]) * ~limits.equality[rows, 0]
+    if figure := gain(limits, space, optimum, result._codes, found.residuals[:, 0], change):
+        share = f" ({figure / result.objective.abs():.2%})" if figure < result.objective.abs() else ""
+        amount = "1%" if ends[worst] else f"{change[rows[worst]]:.3g}"
+        note += f"; relaxing it by {amount} gains about {figure:.3g}{share}"
     return label, note, False
+
+
+def printable(text: str) -> str:
+    """With control characters spelled out, so that a terminal shows them rather than obeys them."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], text)
 
 
 def _numbers(value: Tensor, digits: int = 8) -> str:

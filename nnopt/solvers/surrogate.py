@@ -40,10 +40,7 @@ class Model(NamedTuple):
 def surrogate_descent(
     gate: Gate, x: Tensor, owner: Tensor, distance: float, difference: float, found: Evaluation | None = None
 ) -> Steps[Outcome]:
-    """`difference` is the finite-difference step. Only a fine one can certify an optimum.
-
-    The outcome's `x` stays at the starts: the gate has the designs that were reached.
-    """
+    """`difference` is the finite-difference step. Only with a fine one can a descent converge."""
     space, limits, free, count = gate.space, gate.limits, gate.space.free, len(owner)
     width, tolerance = space.width[free], limits.problem.relative
     found, jacobian = linearize(gate, x, owner, found or gate.recall(x, owner), difference)
@@ -101,6 +98,7 @@ def surrogate_descent(
         )
         rank = torch.minimum(found.rank, trial.rank)
         outcome.rank[rows], outcome.converged[rows] = rank, trusted & ~stuck & (rank < FEASIBLE_BELOW)
+        outcome.x[:, rows] = torch.where(trial.rank < found.rank, moved(model.x, step), model.x)[free]
         outcome.multipliers[:, rows] = solved.multipliers
         outcome.blocked[rows] = trusted & stuck & (rank >= FEASIBLE_BELOW)
         radius = torch.where(

@@ -1,0 +1,90 @@
+"""Whether a design meets a limit at or near zero, judged from that design alone.
+
+Such a limit has no size of its own to be held to. It takes one from the *terms* that cancel in its output,
+
+    terms = Σ |x_i ∂g/∂x_i|   over the real variables,
+
+so that the slack is a backward error (Higham, Accuracy and Stability of Numerical Algorithms, section 1.5): it is what
+a change in the design's last few digits would make up. `Limits.zero_scale` turns terms into a scale, and caps it.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.limits import WORST, Evaluation, Limits
+from nnopt.problem.space import Space
+
+# An element below this share of its vector's largest is rounding error about zero.
+NEGLIGIBLE = 1e-14
+
+
+def in_question(limits: Limits, found: Evaluation) -> Tensor:
+    """(n,): whether a design exceeds a limit that may be near zero. Every other is rightly judged already."""
+    ends = limits.ends(found.values).abs()
+    return ((ends < limits.widest_zero) & (limits.excess(found.residuals) > limits.tolerance * ends)).any(0)
+
+
+def verdict(limits: Limits, found: Evaluation, terms: Tensor | None) -> Evaluation:
+    """`found`, judged on scales that owe nothing to the box. Terms (M, n) that are unknown count as 0."""
+    if not limits.count:
+        return found
+    excess, ends = limits.excess(found.residuals), limits.ends(found.values).abs()
+    scale = _scale(limits, found, terms)
+    # How badly a limit is broken must not rest on its terms, which are measured only where they can decide.
+    amount = excess.clamp(max=WORST)
+    broken_scale = torch.where(ends > 0, ends, amount / (amount + 2 * limits.tolerance))
+    scale = torch.where(excess > limits.tolerance * scale, broken_scale, scale)
+    scale = torch.where(limits.absolute > 0, limits.measure(found.values)[1], scale)
+    return limits.graded(found.values, found.residuals, scale)
+
+
+def reported_violation(limits: Limits, values: Tensor, feasible: Tensor) -> Tensor:
+    """The violation as users see it: in the output's own units where its tolerance is absolute."""
+    found = verdict(limits, limits.judge(values), None)
+    excess = limits.excess(found.residuals)
+    relative = torch.where(feasible, (excess / found.scale).clamp(max=limits.tolerance), excess / found.scale)
+    return torch.where(limits.absolute > 0, excess, relative).amax(0).clamp(0, WORST)
+
+
+def undecided(limits: Limits, found: Evaluation) -> Tensor:
+    """(M, n): the limits whose terms could make a design feasible."""
+    excess = limits.excess(found.residuals) / limits.tolerance
+    unmet = excess > limits.with_absolute(_scale(limits, found, None))
+    hopeless = excess > limits.with_absolute(_scale(limits, found, torch.full_like(excess, math.inf)))
+    return unmet & ~hopeless.any(0) & (found.rank < math.inf)
+
+
+def terms_of(limits: Limits, space: Space, jacobian: Tensor, x: Tensor, variables: Tensor) -> Tensor:
+    """From the residuals' Jacobian (M, V, n) by these rows of the designs `x` (D, n)."""
+    slopes = jacobian.abs().nan_to_num(0, 0, 0)
+    terms = (slopes * x[variables].abs()).sum(1)
+    if limits.equalities or limits.linear_equalities:
+        # An equality cannot stay clear of its limit, and its terms may all be due to vanish, as a final state's are.
+        terms += (slopes * _stand_ins(space, x)[variables]).sum(1) * limits.equality
+    return terms
+
+
+def _stand_ins(space: Space, x: Tensor) -> Tensor:
+    """For each negligible element of a vector, the largest one, but at most 1. For any other, 0."""
+    sizes = x.abs()
+    largest = torch.cat([sizes[rows].amax(0).clamp(max=1).expand_as(sizes[rows]) for rows in space.slices.values()])
+    return largest * (sizes < NEGLIGIBLE * largest)
+
+
+def _scale(limits: Limits, found: Evaluation, terms: Tensor | None) -> Tensor:
+    known = _cancelled(found.residuals) if terms is None else terms.maximum(_cancelled(found.residuals))
+    return limits.scale(limits.ends(found.values), *limits.zero_scale(known))
+
+
+def _cancelled(residuals: Tensor) -> Tensor:
+    """The size of the terms that left these residuals, as far as their own digits show it.
+
+    A difference of nearly equal numbers is a whole multiple of their last binary place, as 0.1 + 0.2 − 0.3 = 2⁻⁵⁴ is.
+    That needs no derivative, so it also covers constants and discrete variables.
+    """
+    mantissa, exponent = torch.frexp(residuals.nan_to_num(0, 0, 0))
+    digits = (mantissa * 2**53).long()
+    # Beyond this size, a round number such as 1/1024 would pass for a rounding error.
+    return torch.ldexp((digits & -digits).double(), exponent - 1).clamp(max=1e4)

@@ -1,0 +1,122 @@
+"""The test behind CONVERGED, made at the very design that is returned.
+
+A descent that has converged only makes a claim. It holds if the design meets the Karush–Kuhn–Tucker conditions with
+that descent's multipliers λ (Nocedal and Wright, Numerical Optimization, theorem 12.1):
+
+    r = ∇f + Jᵀλ = 0 wherever no bound is in the way,    λ·g = 0,    λ ≥ 0 for inequalities.
+
+What is left of them is measured as the objective that could still be gained: |λ·g|, and for each variable the lesser
+of r²/2H and |r| times the distance that it can go. Distances are the design's own (`Space.reach`), so a wide box
+makes nothing pass.
+"""
+
+import torch
+from torch import Tensor
+
+from nnopt.problem.batches import take
+from nnopt.problem.gate import Gate
+from nnopt.solvers.gains import Optimum
+from nnopt.solvers.loop import Steps
+
+# The gain that is too small to matter: this share of the objective, or for an optimum of 0, of its variation nearby.
+OF_OBJECTIVE, OF_VARIATION = 1e-7, 1e-10
+# An objective that varies by less than this share of itself within reach is on a plateau, where nothing can be told.
+PLATEAU = 1e-12
+# The relative error of multipliers that come from exact derivatives, and from differences.
+EXACT_ERROR, SAMPLED_ERROR = 1e-5, 1e-3
+# Steps for differences, as shares of the reach. At a kink the short one finds a slope that the long ones average away.
+SHORT_STEP, LONG_STEP = 1e-6, 1e-3
+
+
+def confirm(gate: Gate) -> Steps[tuple[Tensor, Optimum | None]]:
+    """Which instances' best designs are local optima."""
+    space, traits = gate.space, gate.evaluator.traits
+    passed = gate.feasible if gate.refused is None else gate.feasible & ~gate.refused
+    if len(space.stepped):
+        passed &= False if gate.climbed is None else (gate.climbed == gate.best_x)[space.stepped].all(0)
+    if not len(space.free):
+        return passed, None
+    owner = (passed & gate.settled() & (not traits.may_cut)).nonzero()[:, 0]
+    owner = owner[gate.can_afford(owner, 1 if traits.order == 2 else 3 * len(space.free))]
+    if not len(owner):
+        return torch.zeros_like(passed), None
+    yield None
+    assert gate.claims is not None
+    multipliers = take(gate.claims[1:], owner)
+    multipliers = multipliers.where(gate.limits.equality, multipliers.clamp(min=0))
+    held, optimum = (_by_derivatives if traits.order == 2 else _by_differences)(gate, owner, multipliers)
+    return torch.zeros_like(passed).index_copy_(0, owner, held), optimum if optimum and held[0] else None
+
+
+def _by_derivatives(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Tensor, Optimum | None]:
+    x, nonlinear, slopes = take(gate.best_x, owner), gate.limits.nonlinear, gate.evaluator.traits.slopes
+    weights = torch.cat([torch.ones_like(x[:1]), multipliers[:nonlinear]])
+    found, jacobian, hessian = gate.expand(x, owner, weights)
+    assert hessian is not None
+    pulls = (jacobian * weights[:, None]).where(weights[:, None] != 0, 0)
+    residual, pull = pulls.sum(0), pulls.abs().sum(0)
+    if slopes is not None:
+        residual.addmm_(slopes.T, multipliers[nonlinear:])
+        pull.addmm_(slopes.T.abs(), multipliers[nonlinear:].abs())
+    hessian, reach = hessian.nan_to_num(0, 0, 0), gate.space.reach(x)[gate.space.free]
+    curvature = hessian.abs() if hessian.ndim == 2 else (hessian.abs() * reach).sum(1) / reach
+    slack = (multipliers * found.residuals).abs().sum(0)
+    held = _stationary(gate, x, found.objective, jacobian[0], residual, EXACT_ERROR * pull, curvature, slack)
+    if gate.size > 1:
+        return held, None
+    whole = hessian[..., 0] if hessian.ndim == 3 else hessian[:, 0].diag()
+    return held, Optimum(gate.evaluator.with_linear(jacobian)[..., 0], whole, multipliers[:, 0])
+
+
+def _by_differences(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Tensor, Optimum | None]:
+    space, free, x = gate.space, gate.space.free, take(gate.best_x, owner)
+    found = gate.recall(x, owner) or gate.evaluate(x, owner)
+    assert gate.best is not None
+    before = gate.best.clone()
+
+    def slopes(step: Tensor) -> Tensor:
+        """(1 + M, F, n), to a step in each variable."""
+        moved = x[:, None].repeat(1, len(free), 1)
+        moved[free, torch.arange(len(free), device=x.device)] += step
+        there = gate.evaluate(moved.flatten(1).clamp(space.low, space.high), owner.repeat(len(free)))
+        return (there.functions.view(-1, *step.shape) - found.functions[:, None]) / step
+
+    reach, below, above = space.reach(x)[free], (x - space.low)[free], (space.high - x)[free]
+    ahead = LONG_STEP * torch.where(above >= below, reach, -reach)
+    behind = torch.where(below.minimum(above) >= ahead.abs(), -ahead, 2 * ahead)
+    short, forward, backward = slopes(ahead * (SHORT_STEP / LONG_STEP)), slopes(ahead), slopes(behind)
+    # The parabola through the design and the two long steps.
+    second = 2 * (forward - backward) / (ahead - behind)
+    jacobian = forward - second * ahead / 2
+    weights = torch.cat([torch.ones_like(x[:1]), multipliers])[:, None]
+    curvature, error = (weights * second).sum(0), SAMPLED_ERROR * (weights * jacobian).abs().sum(0)
+    slack = (multipliers * found.residuals).abs().sum(0)
+    held = gate.alike(before[0, owner], gate.best_rank[owner])
+    for estimate in (short, jacobian):
+        residual = (weights * estimate).sum(0)
+        held &= _stationary(gate, x, found.objective, jacobian[0], residual, error, curvature.abs(), slack)
+    # A step that gained next to nothing must not take the place of the design that passed.
+    gate.restore(before, owner[held])
+    return held, Optimum(jacobian[..., 0], curvature[:, 0].diag(), multipliers[:, 0]) if gate.size == 1 else None
+
+
+def _stationary(
+    gate: Gate,
+    x: Tensor,
+    objective: Tensor,
+    gradient: Tensor,
+    residual: Tensor,
+    error: Tensor,
+    curvature: Tensor,
+    slack: Tensor,
+) -> Tensor:
+    """`gradient` is ∇f, `residual` r with its `error`, and `curvature` H, each (F, n). `slack` is |λ·g|."""
+    space, size = gate.space, objective.abs()
+    reach = space.reach(x)[space.free]
+    variation = (gradient.abs() * reach + curvature * reach.square()).sum(0)
+    # Huge multipliers that cancel one another must not hide the objective's pull.
+    unexplained = (residual.abs() - error.minimum(SAMPLED_ERROR * variation / reach)).relu()
+    room = torch.where(residual > 0, (x - space.low)[space.free], (space.high - x)[space.free]).minimum(reach)
+    gains = (unexplained * room).fmin(unexplained.square() / (2 * curvature)).where(room > 0, 0)
+    negligible = OF_OBJECTIVE * size.minimum(variation) + OF_VARIATION * variation.clamp(max=10) + 1e-14 * size
+    return (gains.sum(0) + slack <= negligible) & (variation > PLATEAU * size)
