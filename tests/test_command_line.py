@@ -171,15 +171,14 @@ def test_help(run):
     )
 
 
-def test_resume_repeats_no_call(run, tmp_path):
+def test_resume_makes_only_the_two_calls_that_check_the_journal(run, tmp_path):
     (tmp_path / "mine.py").write_text(SIMULATOR)
     run("solve problem=python problem.path=mine.py seed=3 hydra.run.dir=first")
-    calls = (tmp_path / "calls").read_text()
     for earlier, folder in (("first", "second"), ("second", "third")):
-        assert run(f"solve resume={earlier} hydra.run.dir={folder}")[0] == 0
-        assert (tmp_path / "calls").read_text() == calls and result_in(tmp_path / folder)["x"] == result_in(
-            tmp_path / "first"
-        )["x"]
+        (tmp_path / "calls").write_text("")
+        status, text = run(f"solve resume={earlier} hydra.run.dir={folder}")
+        assert status == 0 and "were replayed" in text and len((tmp_path / "calls").read_text().split()) == 2
+        assert result_in(tmp_path / folder)["x"] == result_in(tmp_path / "first")["x"]
 
 
 def test_a_sweep_on_joblibs_launcher(tmp_path):

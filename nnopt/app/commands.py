@@ -1,7 +1,9 @@
 """What each command does in its run folder."""
 
+import hashlib
 import json
 import math
+import os
 import warnings
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -22,6 +24,8 @@ from nnopt.solvers.result import plain
 # What a sweeper should minimize, and whether every answer is feasible.
 Verdict = tuple[float, bool]
 
+# The settings that name a file or a folder.
+PATHS = ("input", "output", "predictor", "optima", "init", "resume")
 # The settings that each command reads, beyond those of the problem and its simulator.
 READS = {
     "solve": "solver parameters start refine input output budget seconds seed",
@@ -32,11 +36,13 @@ READS = {
 
 
 class Run(ExitStack):
-    def __init__(self, config: DictConfig) -> None:
+    def __init__(self, config: DictConfig, launch: str) -> None:
+        """`launch` is a name that the jobs of one sweep share."""
         super().__init__()
         self.config = cast("dict[str, Any]", OmegaConf.to_container(config, resolve=True))
         self.folder = Path(HydraConfig.get().runtime.output_dir)
-        self._check()
+        self._anchor_paths()
+        self._check(launch)
         with replacing(self.folder / "config.yaml") as file:
             file.write_text(OmegaConf.to_yaml(self.config), encoding="utf-8")
         journal = Path(self["resume"] or self.folder, "journal.sqlite")
@@ -45,7 +51,14 @@ class Run(ExitStack):
     def __getitem__(self, key: str) -> Any:
         return self.config[key]
 
-    def _check(self) -> None:
+    def _anchor_paths(self) -> None:
+        """They are meant from where the command was typed, even if Hydra has moved to the run folder."""
+        if (typed_in := Path(HydraConfig.get().runtime.cwd)) != Path.cwd():
+            for settings, key in [*((self.config, key) for key in PATHS), (self["problem"], "path")]:
+                if settings.get(key) is not None:
+                    settings[key] = str(typed_in / str(settings[key]))
+
+    def _check(self, launch: str) -> None:
         """Refuses, before any work, a setting that would be ignored and a file that would be lost."""
         command, hydra = self["command"], HydraConfig.get()
         given = {word.lstrip("+~").split("=")[0].split(".")[0] for word in hydra.overrides.task}
@@ -63,10 +76,16 @@ class Run(ExitStack):
         for key, source in (sources | {"problem.path": self["problem"].get("path")}).items():
             if source is not None and target.exists() and Path(str(source)).exists() and target.samefile(str(source)):
                 raise ValueError(f"{written}={target} would replace {key}; name another file")
-        if hydra.mode and hydra.mode.name == "MULTIRUN" and hydra.job.num and "$" not in str(hydra.overrides.task):
-            raise ValueError(
-                f"each job of a sweep would replace {written}={target}; leave it out, and each keeps its own"
-            )
+        if hydra.mode and hydra.mode.name == "MULTIRUN":
+            # Jobs may run on different machines, so each stakes its claim to the file in the sweep's folder.
+            claims = Path(hydra.runtime.cwd, hydra.sweep.dir, ".claims")
+            claims.mkdir(parents=True, exist_ok=True)
+            try:
+                (claims / hashlib.sha256(os.fsencode(f"{launch} {target.resolve()}")).hexdigest()).touch(exist_ok=False)
+            except FileExistsError:
+                raise ValueError(
+                    f"another job of this sweep writes {written}={target}; leave it out, and each keeps its own"
+                ) from None
 
     def path(self, key: str, default: str | None = None) -> Path:
         if self[key] is None and default is None:
@@ -123,13 +142,14 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
     score = float(feasible.mean()) if len(feasible) else math.nan
     monitor.finish({"objective": score, "feasible": float(result.feasible.double().mean()), "seconds": result.seconds})
     run.write_json(result.fields())
-    print(result)
+    lines = [str(result)]
     if run["output"] is not None or result.batched:
         # A table cut short by Ctrl-C must not take the place of a finished one.
         output = run.path("output", "designs.csv")
         output = run.folder / "designs.csv" if interrupted and output.exists() else output
         write_designs(output, result, table, extrapolated=run["command"] == "predict")
-        print(f"Designs: {output}")
+        lines.append(f"Designs: {output}")
+    print(*lines, sep="\n")
     if not interrupted:
         monitor.save_figures(plots.of_result(result, monitor.scatter))
     print(f"Run folder: {run.folder}")

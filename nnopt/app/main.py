@@ -1,5 +1,6 @@
 """The `nnopt` command: one Hydra application."""
 
+import io
 import math
 import os
 import re
@@ -10,17 +11,21 @@ from importlib import resources
 from pathlib import Path
 
 import hydra
+from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from nnopt.app.commands import COMMANDS, Run
+from nnopt.app.commands import COMMANDS, PATHS, Run
 from nnopt.app.errors import explain
 from nnopt.problem.checks import unknown
+from nnopt.solvers.summary import printable
 
 NOT_FEASIBLE, ERROR, INTERRUPTED = 3, 1, 130
 # Settings under these keys need no `+`: their names and defaults live in the library, not in conf/.
 OPEN_KEYS = ("problem", "solver", "method", "parameters", "start")
+# Words that only Hydra can make sense of: quoted text, no value, and its own ways to sweep.
+HYDRAS = re.compile(r"""['"].*|null|(choice|glob|sort|shuffle)\(.*\)""", re.DOTALL)
 
 HELP = """nnopt: neural design optimization
 
@@ -51,6 +56,7 @@ Exit status: 0 if every answer is feasible, 3 if some are not, 130 after Ctrl-C,
 
 
 def main() -> None:
+    _spell_out_what_cannot_be_shown()
     try:
         sys.exit(_launch(sys.argv[1:]))
     except KeyboardInterrupt:
@@ -58,8 +64,14 @@ def main() -> None:
         sys.exit(INTERRUPTED)
     except (HydraException, OmegaConfBaseException, ValueError, OSError) as error:
         message = re.split(r"\n+(?:Config search path|See https|To append|\s+full_key)", str(error))[0]
-        print("Error:", re.sub(r"\n\t", " ", message), file=sys.stderr)
+        print("Error:", printable(re.sub(r"\n\t", " ", message)), file=sys.stderr)
         sys.exit(ERROR)
+
+
+def _spell_out_what_cannot_be_shown() -> None:
+    """A name that the terminal's encoding lacks must not end the run."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def _launch(words: list[str]) -> int:
@@ -75,7 +87,8 @@ def _launch(words: list[str]) -> int:
     for flag in flags:
         if flag.startswith("--") and (key := flag[2:].partition("=")[0]) in [*_defaults(), *OPEN_KEYS]:
             raise ValueError(f"settings are written without dashes, as in {key}=VALUE")
-    overrides = [_opened(word) for word in _resumed([word for word in words if _key(word)])]
+    sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(words))
+    overrides = [_quoted(_opened(word), sweep) for word in _resumed([word for word in words if _key(word)])]
     sys.argv[1:] = [f"command={command}", *overrides, *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here rather than to Hydra's printer
     # Hydra drops what a job returns, and a launcher may run it in another process: jobs leave marks instead.
@@ -89,19 +102,20 @@ def _launch(words: list[str]) -> int:
 
 
 def _job(config: DictConfig, marks: Path) -> float:
-    """Returns the score that a Hydra sweeper would minimize."""
+    """Returns the score that a Hydra sweeper would minimize. It is never NaN, which would end some sweepers."""
+    _spell_out_what_cannot_be_shown()  # a launcher's process has streams of its own
     try:
-        with Run(config) as run:
+        with Run(config, launch=marks.name) as run:
             score, feasible = COMMANDS[config.command](run)
         status = 0 if feasible else NOT_FEASIBLE
     except Exception as error:
         if not marks.exists():  # on another machine, where only Hydra can carry the failure back
             raise
-        print(explain(error), file=sys.stderr)
+        print(printable(explain(error)), file=sys.stderr)
         score, status = math.nan, ERROR
     if status and marks.exists():
         (marks / str(status)).touch()
-    return score
+    return math.inf if math.isnan(score) else score
 
 
 def _key(word: str) -> str:
@@ -120,6 +134,16 @@ def _opened(word: str) -> str:
     return word
 
 
+def _quoted(word: str, sweep: bool) -> str:
+    """A path or a label as it was typed. Unquoted, Hydra takes neither é nor brackets, and reads 007 as 7."""
+    key, equals, value = word.partition("=")
+    is_text = _key(word) in (*PATHS, "problem.path") or not (value.isascii() or value.startswith(("[", "{")))
+    if not (is_text and value) or HYDRAS.fullmatch(value):
+        return word
+    parts = re.split(r",(?![^{]*})", value) if sweep else [value]
+    return key + equals + ",".join(QuotedString(part, Quote.double).with_quotes() for part in parts)
+
+
 def _resumed(overrides: list[str]) -> list[str]:
     """With `resume=FOLDER`, that run's settings stand unless they are given anew."""
     given = {_key(word): word for word in overrides}
@@ -128,7 +152,7 @@ def _resumed(overrides: list[str]) -> list[str]:
     file = Path(given["resume"].partition("=")[2].strip("'\""), ".hydra", "overrides.yaml")
     if not file.is_file():
         raise ValueError(f"resume must name an earlier run's folder, but there is no {file}")
-    earlier = {_key(str(word)): str(word) for word in OmegaConf.load(file)}
+    earlier = {_key(str(word)): str(word) for word in OmegaConf.to_container(OmegaConf.load(file)) or ()}
     earlier.pop("command", None)
     # If that run was itself resumed, the journal is in the first one's folder.
     return list((earlier | given | {"resume": earlier.get("resume", given["resume"])}).values())

@@ -16,6 +16,7 @@ from nnopt.catalog.truss_analysis import Truss
 from nnopt.prediction.predictor import Predictor
 from nnopt.solvers.loop import Progress
 from nnopt.solvers.result import Result
+from nnopt.solvers.summary import printable
 
 POINTS = 3000
 PANELS = 6
@@ -42,7 +43,7 @@ class Scatter:
 
 def _text(name: str) -> str:
     """So that matplotlib takes no part of a user's name for mathematics."""
-    return name.replace("$", r"\$")
+    return printable(name).replace("$", r"\$")
 
 
 def _figure(title: str, three_dimensional: bool = False) -> tuple[Figure, Any]:

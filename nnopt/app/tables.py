@@ -13,8 +13,8 @@ import numpy as np
 from nnopt.files import replacing
 from nnopt.problem.checks import Array
 from nnopt.problem.space import column_names
-from nnopt.problem.table import match_columns, read_cells
-from nnopt.problem.variables import Choice, Real
+from nnopt.problem.table import has_labels, match_columns, read_cells, read_labels
+from nnopt.problem.variables import Real
 from nnopt.solvers.result import Result
 
 MAX_BYTES = 2**28
@@ -71,13 +71,15 @@ def _read(file: io.TextIOBase, variables: Mapping[str, Real]) -> Table:
             f"a quotation mark is astray after row {lines[-1] if lines else above + 1} ({error})"
         ) from None
     used = sorted(position for positions in matched.values() for position in positions)
-    parts = [name for name in matched if isinstance(kind := variables[name], Choice) and kind.labels]
+    parts = [name for name in matched if has_labels(variables[name])]
     numeric = [position for position in used if not any(position in matched[name] for name in parts)]
-    comma = _has_decimal_commas({header[position]: cells[position] for position in numeric}, lines, delimiter)
+    comma = _has_decimal_commas(
+        {header[position]: cells[position] for position in numeric}, lines, delimiter if len(header) > 1 else None
+    )
 
     def numbers(position: int) -> Array:
         if position not in numeric:
-            return np.array([cell.strip() for cell in cells[position]], dtype=object)
+            return read_labels(cells[position])
         column = [cell.replace(",", ".") for cell in cells[position]] if comma else cells[position]
         return read_cells(column, header[position], lambda row: f"row {lines[row]}")
 
@@ -94,17 +96,21 @@ def _find_header(lines: list[str], variables: Mapping[str, Real]) -> tuple[int, 
     """The line and delimiter that give the most of the wanted names; of those, the most cells."""
     wanted = {"".join(c.split()).casefold() for name, kind in variables.items() for c in column_names(name, kind.shape)}
 
-    def score(candidate: tuple[int, str]) -> tuple[int, int]:
-        titles = next(csv.reader([lines[candidate[0]]], delimiter=candidate[1], skipinitialspace=True))
-        return len(wanted & {"".join(title.split()).casefold() for title in titles}), sum(map(bool, titles))
-
-    candidates = [(number, mark) for number, line in enumerate(lines) if line.strip() for mark in DELIMITERS]
+    candidates = []
+    for delimiter in DELIMITERS:
+        # Whole records, since a quoted title may hold a line break.
+        reader, above = csv.reader(lines, delimiter=delimiter, skipinitialspace=True), 0
+        for titles in reader:
+            if any(map(str.strip, titles)):
+                named = len(wanted & {"".join(title.split()).casefold() for title in titles})
+                candidates.append(((named, sum(map(bool, titles)), -above), above, delimiter))
+            above = reader.line_num
     if not candidates:
         raise ValueError("the file is empty")
-    return max(candidates, key=score)
+    return max(candidates, key=lambda candidate: candidate[0])[1:]
 
 
-def _has_decimal_commas(columns: dict[str, list[str]], lines: Sequence[int], delimiter: str) -> bool:
+def _has_decimal_commas(columns: dict[str, list[str]], lines: Sequence[int], delimiter: str | None) -> bool:
     """Refuses to guess whether 1,234 or 1.234 has a thousands separator."""
 
     def marked(mark: str) -> Iterable[tuple[str, int, str]]:
@@ -124,11 +130,16 @@ def _has_decimal_commas(columns: dict[str, list[str]], lines: Sequence[int], del
     comma, point = next(iter(marked(",")), None), next(iter(marked(".")), None)
     if comma and point:
         raise refuse(comma, f"the table also has {point[2]!r}")
-    # Semicolons go with decimal commas; with a single column there is no delimiter to tell by.
-    semicolons = delimiter == ";" and (len(columns) > 1 or not comma)
-    mark, doubtful = (".", point if len(columns) > 1 else None) if semicolons else (",", comma)
+    mark, doubtful = (".", point) if point else (",", comma)
     if doubtful and all(re.fullmatch(rf"[+-]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+", cell) for *_, cell in marked(mark)):
-        raise refuse(doubtful, f"{mark!r} may separate thousands or decimals")
+        # Semicolons go with decimal commas. Elsewhere a point is a decimal one, unless 1.200 stands beside 950.
+        beside_hundreds = any(
+            re.fullmatch(r"\s*[+-]?\d{3}\s*", cell)
+            for title in {title for title, *_ in marked(mark)}
+            for cell in columns[title]
+        )
+        if (delimiter == ";" or (delimiter != "," and beside_hundreds)) if point else delimiter != ";":
+            raise refuse(doubtful, f"{mark!r} may separate thousands or decimals")
     return comma is not None
 
 

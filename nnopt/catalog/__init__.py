@@ -34,7 +34,8 @@ from nnopt.catalog.functions import (
 )
 from nnopt.catalog.quarter_car import suspension
 from nnopt.catalog.truss_analysis import Truss
-from nnopt.catalog.trusses import truss, truss10, truss25, truss72, truss200
+from nnopt.catalog.truss_files import truss
+from nnopt.catalog.trusses import truss10, truss25, truss72, truss200
 
 __all__ = [
     "Truss",

@@ -16,7 +16,7 @@ class Tour:
     """The length of a closed tour. `coordinates` (n, 2) are kept for plots, if there are any."""
 
     def __init__(self, distances: Array, coordinates: Array | None = None) -> None:
-        self.distances, self.coordinates = torch.tensor(distances, dtype=torch.float64), coordinates
+        self.distances, self.coordinates = torch.tensor(distances, dtype=torch.float64, device="cpu"), coordinates
         self._flat = self.distances.flatten()  # a view made in each call would count as part of its cost
 
     def __call__(self, tour: Tensor) -> Tensor:

@@ -50,7 +50,7 @@ def ackley(dimension: int = 10, seed: int = 0) -> Problem:
 
 def griewank(dimension: int = 10, seed: int = 0) -> Problem:
     """A wide bowl with fine, coupled ripples."""
-    roots = torch.arange(1, dimension + 1, dtype=torch.float64).sqrt()
+    roots = torch.arange(1, dimension + 1, dtype=torch.float64, device="cpu").sqrt()
     return _shifted(lambda z: 1 + z.square().sum(-1) / 4000 - torch.cos(z / roots).prod(-1), 600, dimension, seed)
 
 

@@ -74,8 +74,12 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
         if line.upper() == "EOF":
             break
         if match := re.fullmatch(r"(\w+_SECTION)\s*:?", line.upper()):
+            if match[1] in sections:
+                raise ValueError(f"{path}, line {number}: {match[1]} comes a second time")
             section = sections[match[1]] = []
         elif match := re.fullmatch(r"([A-Z_]+)\s*:\s*(\S*).*", line.upper()):
+            if header.get(match[1], match[2]) != match[2] and match[1] not in ("NAME", "COMMENT"):
+                raise ValueError(f"{path}, line {number}: {match[1]} comes a second time, with another value")
             header[match[1]], section = match[2], None
         elif section is None:
             raise ValueError(f"{path}, line {number}: expected a TSPLIB 'KEY: value' or section, got {line[:60]!r}")

@@ -1,6 +1,7 @@
 """Linear analysis of pin-jointed trusses: batched, differentiable, in two or three dimensions."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,7 +47,7 @@ class Truss:
         check_positive(modulus, "modulus")
         check_positive(density, "density")
         named = dict(nodes) if isinstance(nodes, Mapping) else dict(enumerate(nodes))
-        self._positions = {str(name): position for position, name in enumerate(named)}
+        self._positions = {name: position for position, name in enumerate(_once(named, "nodes"))}
         self.coordinates = as_numbers(list(named.values()), "the nodes' coordinates")
         if self.coordinates.shape[1:] not in ((2,), (3,)) or not np.isfinite(self.coordinates).all():
             raise ValueError("every node must have two finite coordinates, or every node three")
@@ -64,17 +65,17 @@ class Truss:
             raise ValueError(f"member {members[member]} has no length: its two nodes coincide")
         # Strain from the displacements of a member's two ends, whose freedoms are in `_freedoms`.
         axes = self.coordinates.shape[1]
-        self._strain = torch.tensor(np.hstack([-spans, spans]) / lengths[:, None] ** 2)
+        self._strain = _on_cpu(np.hstack([-spans, spans]) / lengths[:, None] ** 2)
         numbers = np.where(self.held, (~self.held).sum(), np.cumsum(~self.held).reshape(-1, axes) - 1)
         self._numbers, self._freedoms = (
-            torch.tensor(numbers),
-            torch.tensor(numbers[self.members].reshape(-1, 2 * axes)),
+            _on_cpu(numbers),
+            _on_cpu(numbers[self.members].reshape(-1, 2 * axes)),
         )
-        self._free = torch.tensor(np.flatnonzero(~self.held))
-        self.modulus, self.density, self.lengths = float(modulus), float(density), torch.tensor(lengths)
-        self.group_of = torch.tensor(_group_of(groups, len(members)))
+        self._free = _on_cpu(np.flatnonzero(~self.held))
+        self.modulus, self.density, self.lengths = float(modulus), float(density), _on_cpu(lengths)
+        self.group_of = _on_cpu(_group_of(groups, len(members)))
         self.group_count = int(self.group_of.max()) + 1
-        self.loads = torch.tensor(self._loads(load_cases))
+        self.loads = _on_cpu(self._loads(load_cases))
         self._check_rigid()
 
     def _node(self, name: Hashable, what: str) -> int:
@@ -84,6 +85,7 @@ class Truss:
 
     def _held(self, supports: Any) -> Array:
         held, axes = np.zeros(self.coordinates.shape, bool), AXES[: self.coordinates.shape[1]]
+        _once(supports if isinstance(supports, Mapping) else (), "supports")
         for node, letters in (supports if isinstance(supports, Mapping) else dict.fromkeys(supports, axes)).items():
             if not isinstance(letters, str) or not set(letters) <= set(axes):
                 raise ValueError(f"the support at node {node} must name axes among {axes!r}, got {letters!r}")
@@ -95,7 +97,7 @@ class Truss:
             raise ValueError(f"load_cases must be a list of dicts of forces by node, got {cases!r:.80}")
         loads = np.zeros((len(cases), *self.coordinates.shape))
         for case, forces in zip(loads, cases):
-            for node, force in forces.items():
+            for node, force in zip(_once(forces, "a load case"), forces.values()):
                 vector = as_numbers(force, f"the load at node {node}")
                 if vector.shape != case.shape[1:] or not np.isfinite(vector).all():
                     raise ValueError(
@@ -210,6 +212,20 @@ class Truss:
             raise ValueError(f"areas must be positive, got {area or available_areas}")
         limits = self.limits(stress, compression, displacement)
         return Problem(self, variables={"areas": areas}, minimize="weight", limits=limits)
+
+
+def _once(nodes: Iterable[Hashable], where: str) -> list[str]:
+    """Nodes go by their text, so 1 and "1" are the same."""
+    names = [str(node) for node in nodes]
+    for name, count in Counter(names).most_common(1):
+        if count > 1:
+            raise ValueError(f"node {name} is named twice in {where}")
+    return names
+
+
+def _on_cpu(values: Any) -> Tensor:
+    """Whatever PyTorch's default device is. `analyze` moves constants to where the areas are."""
+    return torch.tensor(values, device="cpu")
 
 
 def _group_of(groups: Sequence[Sequence[int]] | None, members: int) -> list[int]:

@@ -1,11 +1,8 @@
-"""The standard truss benchmarks, and a user's own truss from a YAML file. Inches, kips, ksi and pounds."""
+"""The standard truss benchmarks. Inches, kips, ksi and pounds."""
 
-import inspect
 import itertools
 import math
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +10,6 @@ import torch
 from torch import Tensor
 
 from nnopt.catalog.truss_analysis import Truss
-from nnopt.problem.checks import unknown
 from nnopt.problem.definition import Problem
 from nnopt.problem.variables import Choice, Real
 
@@ -145,26 +141,3 @@ def truss200() -> Problem:
         **_grouped(groups),
     )
     return truss.problem(10, area=(0.1, 20))
-
-
-def truss(path: str | os.PathLike[str]) -> Problem:
-    """The lightest truss from a YAML file whose keys are the arguments of `Truss` and `Truss.problem`."""
-    # OmegaConf's loader reads 2e5 as a number and refuses repeated keys, as plain PyYAML does not.
-    from omegaconf import OmegaConf
-    from omegaconf.errors import OmegaConfBaseException
-    from yaml import YAMLError
-
-    try:
-        settings: Any = OmegaConf.to_container(OmegaConf.create(Path(path).read_text(encoding="utf-8-sig")))
-        if not isinstance(settings, dict):
-            raise ValueError("expected keys such as nodes, members and supports")
-        geometry, sizing = (inspect.signature(function).parameters for function in (Truss, Truss.problem))
-        for key in settings.keys() - geometry.keys() - sizing.keys():
-            raise unknown("key", key, [*geometry, *list(sizing)[1:]])
-        for key, argument in [*geometry.items(), *list(sizing.items())[1:]]:
-            if argument.default is argument.empty and settings.get(key) is None:
-                raise ValueError(f"the key {key!r} is missing")
-        structure = Truss(**{key: value for key, value in settings.items() if key in geometry})
-        return structure.problem(**{key: value for key, value in settings.items() if key in sizing})
-    except (YAMLError, OmegaConfBaseException, TypeError, ValueError) as error:
-        raise ValueError(f"{path}: {error}") from None
