@@ -50,7 +50,9 @@ def agreement(result, optima):
     gaps = gap(result, optima)[: len(optima)][solvable]
     disputed = int(result.feasible.numpy()[~solvable].sum())
     found = np.isfinite(gaps)
-    text = f"{found.mean():.2%} feasible, {(gaps <= 1e-6).mean():.2%} within 1e-6, mean gap {gaps[found].mean():.1e}"
+    text = (
+        f"{found.mean():.2%} feasible, {(abs(gaps) <= 1e-6).mean():.2%} within 1e-6, mean gap {gaps[found].mean():.1e}"
+    )
     return text + (
         f"; {(~solvable).sum() - disputed} of IPOPT's {(~solvable).sum()} failures not feasible"
         if not solvable.all()
@@ -122,7 +124,7 @@ def one_problem(name, seeds):
 
     return {
         "problem": name,
-        "within 1e-6": f"{sum(gap(result, optimum) <= 1e-6 for result, _ in runs)} of {seeds}",
+        "within 1e-6": f"{sum(abs(gap(result, optimum)) <= 1e-6 for result, _ in runs)} of {seeds}",
         "default solve": statistics.median(seconds for _, seconds in runs),
         "differential evolution": min(
             typical(lambda plain, seed: peers.evolve(plain, seed, 30_000, **tuned))

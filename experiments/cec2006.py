@@ -16,6 +16,8 @@ from experiments.common import duration, experiment
 from experiments.comparison import success
 
 EQUALITY_TOLERANCE = 1e-4
+# Where pymoo's value is not the best known: G18's optimum is −√3/2, and G22 has a better design than its own.
+BEST_KNOWN = {18: -(3**0.5) / 2, 22: 236.370313}
 
 
 def _elementwise(name):
@@ -30,6 +32,10 @@ TORCH_AS_NUMPY = SimpleNamespace(
     zeros=lambda size: torch.zeros(size, dtype=torch.float64),
     full=lambda size, value: torch.full((size,), value, dtype=torch.float64),
 )
+
+
+def best_known(number):
+    return BEST_KNOWN.get(number) or get_problem(f"g{number}").pareto_front().min()
 
 
 def g_problem(number):
@@ -53,10 +59,7 @@ def main(config, size, report):
     rows = []
     for number in size.problems or range(1, 25):
         problem, original = g_problem(number)
-        results, best = (
-            [nnopt.solve(problem, seed=seed) for seed in range(size.seeds)],
-            original.pareto_front().min(),
-        )
+        results, best = [nnopt.solve(problem, seed=seed) for seed in range(size.seeds)], best_known(number)
         checked = original.evaluate(
             np.array([result.x["x"] for result in results]),
             return_values_of=["F", "G", "H"],

@@ -20,4 +20,4 @@ CONTESTANTS = {
 
 
 def success(gaps, target=TARGET):
-    return f"{np.sum(np.less_equal(gaps, target))} of {len(gaps)}"
+    return f"{np.sum(np.abs(gaps) <= target)} of {len(gaps)}"

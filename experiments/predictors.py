@@ -75,6 +75,7 @@ def main(config, size, report):
                 "feasible": f"{feasible.mean():.2%}",
                 "mean gap": f"{gaps[feasible].mean():.1e}" if feasible.any() else "",
                 "missed": f"{np.mean(gaps > missed):.2%}",
+                "beats the reference": f"{np.mean(gaps < -1e-6):.2%}",
                 "evaluations": f"{sum(result.evaluations.double().mean() for result in results):.1f}",
                 "per query": duration(seconds / len(optima)),
                 "× IPOPT": "" if math.isnan(ipopt_seconds) else f"{ipopt_seconds * len(optima) / seconds:,.0f}",

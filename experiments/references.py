@@ -41,12 +41,34 @@ INSTANCE_OPTIMA = {
 }
 
 
+@np.errstate(invalid="ignore")
+def meets_limits(result):
+    """From the answer's outputs and the problem's limits alone. A limit of 0 gets the most slack that it ever may."""
+    problem = result.problem
+    named = {name: value.cpu().numpy() for name, value in (result.x | result.parameters | result.outputs).items()}
+    met = np.isfinite(result.objective.cpu().numpy())
+    for name, ends in problem.limits.items():
+        # The instance axis goes last, and any vector's axis first.
+        value, low, high = (
+            named[end].T if isinstance(end, str) else np.reshape(end, (-1, *[1] * met.ndim))
+            for end in (name, *(open_end if end is None else end for end, open_end in zip(ends, (-np.inf, np.inf))))
+        )
+        for excess, end in ((np.where(value < low, low, value) - value, low), (value - np.minimum(value, high), high)):
+            size = np.where(end == 0, np.where(low == high, 100, 1), np.abs(end))
+            broken = excess > problem.absolute.get(name, problem.relative * size)
+            met = met & ~(broken | np.isnan(value)).reshape(-1, *met.shape).any(0)
+    return met
+
+
 def gap(result, optimum, floor=None):
-    """(f − f*) / |f*|, or over max(floor, |f*|); inf where infeasible. At f* = 0 the floor is 1."""
-    optimum = np.asarray(optimum, dtype=float)
+    """(f − f*) / |f*|, or over max(floor, |f*|); inf where infeasible. At f* = 0 the floor is 1.
+
+    A gap below 0 beats the optimum, which is no success: compare its magnitude.
+    """
+    feasible, optimum = result.feasible.cpu().numpy(), np.asarray(optimum, dtype=float)
+    assert meets_limits(result)[feasible].all(), "an answer that breaks a limit was called feasible"
     scale = np.where(optimum == 0, 1, np.abs(optimum)) if floor is None else np.maximum(floor, np.abs(optimum))
-    gaps = result.problem.sign * (result.objective.cpu().numpy() - optimum) / scale
-    return np.where(result.feasible.cpu().numpy(), gaps, np.inf)
+    return np.where(feasible, result.problem.sign * (result.objective.cpu().numpy() - optimum) / scale, np.inf)
 
 
 def sample(problem, count, seed=1):

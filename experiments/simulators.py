@@ -86,7 +86,7 @@ def predicting(name, predictor, size):
     targets = optima + TARGET * np.maximum(np.abs(optima), floor or 0)
 
     def within(budget):
-        return np.mean(gap(predictor.predict(parameters, budget=budget), optima, floor) <= TARGET)
+        return np.mean(abs(gap(predictor.predict(parameters, budget=budget), optima, floor)) <= TARGET)
 
     def needed(calls):
         return float(np.quantile(calls, share, method="higher"))

@@ -85,7 +85,7 @@ def main(config, size, report):
                     "time, all seeds": duration(seconds),
                 }
             )
-        cells = {method: "0" if median <= FLOOR else f"{median:.1g}" for method, median in medians.items()}
+        cells = {method: "0" if abs(median) <= FLOOR else f"{median:.1g}" for method, median in medians.items()}
         summary.append({"problem": name, **cells, "the network": verdict(medians)})
     report.table("details", details)
     report.table("median_gaps", summary)

@@ -215,8 +215,8 @@ def main(config, size, report):
                 gap(predictor.predict(parameters, refine=refine), exact(**parameters), 1) for refine in (False, True)
             )
             shares = {
-                "gap over 1%": f"{np.mean(raw > 1e-2):.2%}",
-                "refined, over 1e-4": f"{np.mean(refined > 1e-4):.2%}",
+                "gap over 1%": f"{np.mean(abs(raw) > 1e-2):.2%}",
+                "refined, over 1e-4": f"{np.mean(abs(refined) > 1e-4):.2%}",
             }
             rows.append(
                 {

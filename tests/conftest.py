@@ -1,4 +1,5 @@
 import os
+import time
 
 import pytest
 import torch
@@ -23,3 +24,18 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def beam_predictor():
     return nnopt.train(nnopt.catalog.ibeam(), nnopt.MultiHead(steps=1200, labels=2000))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Time passes only as `clock.tick` at each reading: a machine as busy as a test likes."""
+
+    class Clock:
+        now, tick = 0.0, 0.0
+
+        def __call__(self):
+            self.now += self.tick
+            return self.now
+
+    monkeypatch.setattr(time, "perf_counter", fake := Clock())
+    return fake

@@ -6,9 +6,11 @@ import numpy as np
 import torch
 
 import nnopt
+from nnopt import Problem, Real, Simulator
 from nnopt.catalog.combinatorial import Tour
 
 ROOT = Path(__file__).parent.parent
+BOX = {"x": (-2, 2), "y": (-2, 2)}
 SOLVERS = {
     "default": None,
     "local": nnopt.Local(starts=3),
@@ -78,3 +80,31 @@ def grid_tour(side=6):
 
 def two_wells():
     return nnopt.Problem(lambda x, p: (x**2 - 1) ** 2 + p * x, variables={"x": (-2, 2)}, parameters={"p": (-0.5, 0.5)})
+
+
+def bowl(x, y):
+    return {"f": (x - 1) ** 2 + (y - 0.5) ** 2, "sum": x + y}
+
+
+def limited(function, **settings):
+    """Its optimum is 0.125, at (0.75, 0.25)."""
+    return Problem(Simulator(function, **settings), variables=BOX, minimize="f", limits={"sum": (None, 1)})
+
+
+def recording(calls):
+    return lambda x, y: calls.append((x, y)) or bowl(x, y)
+
+
+def circle(linear):
+    def model(x, p):
+        return {"f": (x - p).square().sum(-1), "level": x.sum(-1) if linear else x.square().sum(-1)}
+
+    variables, parameters = {"x": Real(-3, 3, size=3)}, {"p": Real(0.5, 1.5, size=3), "size": (0.8, 1.2)}
+    return Problem(
+        model,
+        variables=variables,
+        parameters=parameters,
+        minimize="f",
+        limits={"level": ("size", "size")},
+        linear=["level"] * linear,
+    )

@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import signal
 import sqlite3
 import sys
@@ -12,6 +13,7 @@ from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import nnopt
+from nnopt.app import main as app
 from nnopt.app.loading import build
 from nnopt.app.main import main
 from tests.helpers import ROOT, command
@@ -179,6 +181,44 @@ def test_resume_makes_only_the_two_calls_that_check_the_journal(run, tmp_path):
         status, text = run(f"solve resume={earlier} hydra.run.dir={folder}")
         assert status == 0 and "were replayed" in text and len((tmp_path / "calls").read_text().split()) == 2
         assert result_in(tmp_path / folder)["x"] == result_in(tmp_path / "first")["x"]
+
+
+@pytest.mark.parametrize("name", ["données.csv", "cases(1).csv", "007", "a=b&c.csv"])
+@pytest.mark.parametrize("chdir", ["false", "true"])
+def test_paths_are_taken_as_typed(run, tmp_path, name, chdir):
+    (tmp_path / name).write_text("load\n300\n")
+    assert run(f"solve problem=ibeam input={name} output=out-{name} hydra.job.chdir={chdir}")[0] == 0
+    assert rows_of(tmp_path / f"out-{name}")[0]["load"] == "300.0"
+
+
+def test_resume_of_a_run_with_an_interpolation(run, tmp_path):
+    (tmp_path / "mine.py").write_text(SIMULATOR)
+    run("solve problem=python problem.path=mine.py seed=3 output=seed${seed}.csv hydra.run.dir=first")
+    (tmp_path / "seed3.csv").unlink()
+    assert run("solve resume=first hydra.run.dir=second")[0] == 0 and (tmp_path / "seed3.csv").exists()
+
+
+def test_a_sweep_may_name_an_output_for_each_job_but_not_one_for_all(run, tmp_path):
+    assert run("solve -m problem=ibeam output=a.csv,b.csv")[0] == 0 and len(list(tmp_path.glob("*.csv"))) == 2
+    status, text = run("solve -m problem=ibeam seed=0,1 output=c.csv")
+    assert status == 1 and "another job of this sweep writes" in text
+
+
+def test_a_sweeper_is_given_infinity_for_an_infeasible_trial(run, monkeypatch):
+    scores, job = [], app._job
+    monkeypatch.setattr(app, "_job", lambda *arguments: scores.append(job(*arguments)))
+    assert run("solve -m problem=ibeam parameters.max_area=1,300")[0] == 3
+    assert scores == [math.inf, pytest.approx(0.013074118905)]
+
+
+def test_a_terminal_that_lacks_an_outputs_name(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "cp1252")
+    (tmp_path / "mine.py").write_text(
+        "import nnopt\nproblem = nnopt.Problem(lambda x: {'σ': x}, variables={'x': (0, 1)})", encoding="utf-8"
+    )
+    process = command("solve", "problem=python", "problem.path=mine.py", "output=designs.csv", cwd=tmp_path)
+    assert "\\u03c3 = 0" in process.communicate()[0] and process.returncode == 0
+    assert "σ" in (tmp_path / "designs.csv").read_text(encoding="utf-8")
 
 
 def test_a_sweep_on_joblibs_launcher(tmp_path):

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import nnopt
 from nnopt import Problem, Real, Status, catalog, solve
@@ -314,3 +315,81 @@ def test_haverlys_pooling_problem():
     limits = {"balance": (0, 0), "sulfur": (None, 0), "sold": (None, [600, 200])}
     result = solve(Problem(model, variables=variables, maximize="profit", limits=limits), seed=range(10))
     assert result.objective.tolist() == pytest.approx([600] * 10)
+
+
+def test_whole_division_of_an_integer_beside_a_real_variable():
+    problem = Problem(
+        lambda n, x: (n // 2 - 3) ** 2 + n % 2 + (x - 0.5) ** 2, variables={"n": nnopt.Integer(0, 9), "x": (0, 1)}
+    )
+    assert design(solve(problem)) == pytest.approx([6, 0.5])
+
+
+def test_distances_with_more_limits_than_variables():
+    corners = torch.tensor([[0.0, 0], [2, 0], [0, 2], [2, 2]], dtype=torch.float64)
+
+    def model(x):
+        return {"f": x[:, 0], "distances": torch.cdist(x, corners)}
+
+    result = solve(Problem(model, variables={"x": Real(-1, 3, size=2)}, minimize="f", limits={"distances": (None, 2)}))
+    assert design(result) == pytest.approx([2 - 3**0.5, 1], abs=1e-6)
+
+
+class NumpyCube(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        context.x = x.detach().numpy()
+        return torch.from_numpy(context.x**3)
+
+    @staticmethod
+    def backward(context, gradient):
+        return torch.from_numpy(gradient.detach().numpy() * 3 * context.x**2)
+
+
+@pytest.mark.parametrize("cube", [NumpyCube.apply, torch.inference_mode()(lambda x: x**3)], ids=["numpy", "inference"])
+@pytest.mark.parametrize("solver", [None, nnopt.Local()])
+def test_models_that_autograd_cannot_follow_twice_or_at_all(cube, solver):
+    def model(x):
+        return {"f": x.sum(-1), "cubes": cube(x).sum(-1)}
+
+    problem = Problem(model, variables={"x": Real(0, 3, size=2)}, maximize="f", limits={"cubes": (None, 2)})
+    assert design(solve(problem, solver)) == pytest.approx([1, 1], abs=1e-4)
+
+
+def test_a_whole_model_under_inference_mode():
+    model = torch.inference_mode()(lambda x, y: (x - 1) ** 2 + (y + 2) ** 2)
+    assert design(solve(Problem(model, variables=square(3)))) == pytest.approx([1, -2], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "largest",
+    [
+        lambda k: torch.linalg.lu_factor(k)[0][:, 1, 1],
+        lambda k: torch.linalg.eigvalsh(k)[:, 1],
+        lambda k: torch.linalg.svd(k).S[:, 0],
+        lambda k: torch.linalg.svdvals(k)[:, 0],
+    ],
+    ids=["lu_factor", "eigvalsh", "svd", "svdvals"],
+)
+def test_a_bad_matrix_spoils_only_its_own_row(largest):
+    def model(x, p):
+        return (largest((x * p.sqrt())[:, None, None] * torch.tensor([[1.0, 0], [0, 2]])) - 4) ** 2
+
+    result = solve(Problem(model, variables={"x": (1, 3)}, parameters={"p": (0, 2)}), parameters={"p": [1, -1, 0]})
+    assert result.x["x"][0].item() == pytest.approx(2) and result.status[1] is Status.UNDEFINED
+
+
+def test_a_climb_over_many_bits_and_instances_holds_little_at_once():
+    class Largest(TorchFunctionMode):
+        elements = 0
+
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **(kwargs or {}))
+            self.elements = max(self.elements, result.numel() if torch.is_tensor(result) else 0)
+            return result
+
+    problem = Problem(
+        lambda bits, p: p * bits.sum(-1), variables={"bits": nnopt.Integer(0, 1, 500)}, parameters={"p": (1, 2)}
+    )
+    with Largest() as largest:
+        result = solve(problem, nnopt.Local(), parameters={"p": [1] * 60}, start={"bits": [0] * 500})
+    assert largest.elements <= 2**23 and set(result.status) == {Status.CONVERGED}

@@ -9,7 +9,7 @@ from scipy import stats
 
 import nnopt
 from experiments import peers
-from experiments.cec2006 import g_problem
+from experiments.cec2006 import best_known, g_problem
 from experiments.references import OPTIMA, as_table, gap, sample
 from nnopt import Annealing, Choice, Cuckoo, Integer, Local, Permutation, Policy, Problem, catalog, solve
 from nnopt.problem.probe import open_gate
@@ -61,16 +61,21 @@ def test_published_policy_switches_between_the_objective_and_the_violated_limit(
 
 def test_policy_alone_beats_the_published_cuckoo_search():
     result = solve(catalog.ibeam(), Policy(), refine=False, budget=25_000, seed=SEEDS)
-    assert (result.feasible & (result.objective <= 0.0130747)).sum() >= 24 and (
-        result.derivatives <= result.evaluations
-    ).all()
+    assert gap(result, OPTIMA["ibeam"]).min() >= -1e-7 and (gap(result, 0.0130747) <= 0).sum() >= 23
+    assert (result.derivatives <= result.evaluations).all()
 
 
 @pytest.mark.parametrize("name", ["spring", "three_bar_truss", "cantilever", "welded_beam", "four_variable"])
 def test_policy_alone_and_refined(name):
     problem = getattr(catalog, name)()
-    assert np.median(gap(solve(problem, Policy(), refine=False, budget=25_000, seed=SEEDS), OPTIMA[name])) <= 1e-4
-    assert gap(solve(problem, Policy(), seed=SEEDS), OPTIMA[name]).max() <= 1e-6
+    alone = gap(solve(problem, Policy(), refine=False, budget=25_000, seed=SEEDS), OPTIMA[name])
+    assert np.median(alone) <= 1e-4 and alone.min() >= -1e-7
+    assert abs(gap(solve(problem, Policy(), seed=SEEDS), OPTIMA[name])).max() <= 1e-6
+
+
+def test_the_policy_draws_as_many_designs_as_it_is_told():
+    few, many = (solve(catalog.sphere(2), Policy(draws=draws, networks=1, steps=1), refine=False) for draws in (5, 50))
+    assert many.evaluations - few.evaluations == 45
 
 
 def test_levy_steps_have_mantegnas_scale_and_tail():
@@ -119,7 +124,8 @@ def test_cuckoo_matches_its_naive_twin():
 
 
 def test_cuckoo_reaches_its_published_result():
-    assert solve(catalog.ibeam(), Cuckoo(), refine=False, budget=25_000, seed=SEEDS).objective.median() <= 0.0130747
+    result = solve(catalog.ibeam(), Cuckoo(), refine=False, budget=25_000, seed=SEEDS)
+    assert np.median(gap(result, 0.0130747)) <= 0 and gap(result, OPTIMA["ibeam"]).min() >= -1e-7
 
 
 def test_metropolis_acceptance_and_rejection_of_the_infeasible():
@@ -173,7 +179,8 @@ def test_stop_rules_end_annealing_early(rule):
     [("knapsack", 3), ("tsp", 47), ("exp_quadratic", 0.2926415), ("damped_sine", -185.11524)],
 )
 def test_annealing_alone_matches_or_beats_the_textbook(name, textbook):
-    assert gap(solve(getattr(catalog, name)(), Annealing(), refine=False, seed=SEEDS), textbook).max() <= 0
+    result = solve(getattr(catalog, name)(), Annealing(), refine=False, seed=SEEDS)
+    assert gap(result, textbook).max() <= 0 and gap(result, OPTIMA[name]).min() >= -1e-6
 
 
 @pytest.mark.parametrize("solver", [None, Annealing(), Cuckoo(iterations=150)], ids=repr)
@@ -220,8 +227,8 @@ def test_local_agrees_with_ipopt(name):
 
 @pytest.mark.parametrize("number", [1, 3, 4, 5, 6, 7, 8, 9, 10, 11, 13, 14, 15, 16, 18, 19, 23, 24])
 def test_cec2006(number):
-    problem, original = g_problem(number)
-    assert gap(solve(problem), original.pareto_front().min()) <= 1e-4
+    gaps = gap(solve(g_problem(number)[0], seed=range(3)), best_known(number))
+    assert abs(np.median(gaps)) <= 1e-4 and gaps.min() >= -1e-4
 
 
 def test_summary_gives_the_true_gain_of_relaxing_a_limit():

@@ -89,6 +89,8 @@ MISTAKES = {
     "no such CUDA GPU": lambda: solve(BEAM, device="cuda:99"),
     "nest": lambda: nnopt.Cuckoo(nest=3),
     "did you mean 'geometric'": lambda: nnopt.Annealing(schedule="geometrik"),
+    "cooling": lambda: nnopt.Annealing(schedule="adaptive", cooling=0.9),
+    "size must be at most": lambda: Real(0, 1, 10**8),
     "this one has none": lambda: nnopt.train(catalog.spring()),
     "give samples as well": lambda: nnopt.train(BEAM, optima={"h": [1]}),
     "nothing to learn": lambda: nnopt.train(problem(parameters={"p": (0, 1)}, limits={"area": (5, 6)}), budget=3000),

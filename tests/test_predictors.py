@@ -2,18 +2,17 @@ import json
 import os
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 import pytest
 import safetensors.torch
 import torch
 
 import nnopt
-from experiments.references import as_table, gap, quadratic_optimum, sample
+from experiments.references import gap, quadratic_optimum, sample
 from nnopt import CenterBoundary, MultiHead, Predictor, Problem, Real, catalog, train
 from nnopt.prediction.center_boundary import normal_equations
 from nnopt.prediction.networks import forward, fresh_layers
-from tests.helpers import ROOT, Spy, rebuilt, two_wells
+from tests.helpers import Spy, circle, rebuilt, two_wells
 
 QUICK = MultiHead(steps=600, labels=1000)
 
@@ -25,9 +24,15 @@ def test_report_is_true_on_other_instances(beam_predictor):
         gap(beam_predictor.predict(parameters, refine=refine), best.objective)[best.feasible]
         for refine in (False, True)
     )
-    assert np.isfinite(raw).mean() >= 0.999 and refined.max() <= 1e-6 and not best.feasible.all()
+    assert (
+        np.isfinite(raw).mean() >= 0.999
+        and abs(refined).max() <= 1e-6
+        and raw.min() >= -1e-7
+        and not best.feasible.all()
+    )
     assert np.median(raw) == pytest.approx(report.raw.median_gap, rel=0.5) and report.raw.mean_gap < 5e-3
-    assert report.refined.worst_gap <= 1e-6 and report.raw.evaluations < 4 and "pays for itself" in str(report)
+    assert report.refined.worst_gap <= 1e-6 and "for itself" in str(report)
+    assert beam_predictor.predict(parameters, refine=False).evaluations.median() < 4
 
 
 def test_the_optimum_jumps():
@@ -59,9 +64,9 @@ def test_center_boundary_on_the_quadratic():
     samples, fresh = sample(problem, 3000), sample(problem, 1000, seed=2)
     predictor = train(problem, CenterBoundary(iterations=40), samples=samples)
     assert predictor.report.center_share == pytest.approx(0.167, abs=0.025)
-    assert np.mean(gap(predictor.predict(fresh), quadratic_optimum(**fresh), 1) <= 1e-4) >= 0.97
+    assert np.mean(abs(gap(predictor.predict(fresh), quadratic_optimum(**fresh), 1)) <= 1e-4) >= 0.97
     stored = gap(predictor.predict(samples, refine=False), quadratic_optimum(**samples), 1)
-    assert np.mean(stored <= 1e-9) >= 0.998
+    assert np.mean(abs(stored) <= 1e-9) >= 0.998
 
 
 def test_center_boundary_uses_one_network_when_a_set_is_empty():
@@ -88,21 +93,6 @@ def test_levenberg_marquardt_uses_the_true_jacobian():
     torch.testing.assert_close(gradient.float(), jacobian.T @ errors(flat) / 7)
 
 
-def circle(linear):
-    def model(x, p):
-        return {"f": (x - p).square().sum(-1), "level": x.sum(-1) if linear else x.square().sum(-1)}
-
-    variables, parameters = {"x": Real(-3, 3, size=3)}, {"p": Real(0.5, 1.5, size=3), "size": (0.8, 1.2)}
-    return Problem(
-        model,
-        variables=variables,
-        parameters=parameters,
-        minimize="f",
-        limits={"level": ("size", "size")},
-        linear=["level"] * linear,
-    )
-
-
 @pytest.mark.parametrize("linear", [False, True])
 def test_equalities(linear):
     parameters = sample(circle(linear), 200)
@@ -110,7 +100,8 @@ def test_equalities(linear):
         train(circle(linear), QUICK).predict(parameters, refine=False),
         nnopt.solve(circle(linear), parameters=parameters),
     )
-    assert (result.objective - best.objective).max() < 0.01 and result.feasible.all()
+    gaps = gap(result, best.objective, 1)
+    assert gaps.min() >= -1e-7 and gaps.max() < 0.01
     assert not linear or result.evaluations.max() == 1
 
 
@@ -139,7 +130,8 @@ def test_own_samples_set_the_range():
     raw, refined = (predictor.predict({"prices": prices}, refine=refine) for refine in (False, True))
     best = nnopt.solve(catalog.battery(), parameters={"prices": prices}).objective
     assert raw.feasible.all() and raw.extrapolated[-1] and raw.extrapolated.sum() < 5
-    assert np.median(gap(raw, best)[:-1]) < 0.1 and np.abs(gap(refined, best)[:-1]).max() <= 1e-6
+    assert gap(raw, best).min() >= -1e-6 and np.median(gap(raw, best)[:-1]) < 0.1
+    assert np.abs(gap(refined, best)[:-1]).max() <= 1e-6
 
 
 @pytest.mark.parametrize("method", [MultiHead(steps=600), CenterBoundary(iterations=30)], ids=repr)
@@ -202,14 +194,6 @@ def test_round_trip(beam_predictor, saved):
     assert str(loaded.report) == str(beam_predictor.report)
 
 
-def test_a_file_of_format_version_1_opens():
-    predictor = Predictor.load(ROOT / "tests/data/two_wells_v1.safetensors", two_wells())
-    assert predictor.predict({"p": [0.3, -0.3]}, refine=False).x["x"].tolist() == pytest.approx(
-        [-1.0356, 1.0356], abs=0.02
-    )
-    assert predictor.report.instances == 1000
-
-
 def test_damaged_and_newer_files_are_refused(saved):
     whole = saved.read_bytes()
     with safetensors.safe_open(saved, "pt") as file:
@@ -252,48 +236,6 @@ def test_a_full_disk_leaves_the_old_file_whole(beam_predictor, saved, monkeypatc
     with pytest.raises(OSError, match="No space"):
         beam_predictor.save(saved)
     assert saved.read_bytes() == b"old" and list(saved.parent.iterdir()) == [saved]
-
-
-def run_onnx(path, table):
-    return onnxruntime.InferenceSession(path).run(None, {"parameters": table})
-
-
-def test_onnx_verdicts_are_the_models(beam_predictor, tmp_path):
-    beam_predictor.export_onnx(tmp_path / "beam.onnx")
-    parameters = sample(catalog.ibeam(), 2000)
-    x, feasible = run_onnx(tmp_path / "beam.onnx", as_table(parameters))
-    checked = nnopt.solve(
-        catalog.ibeam(), parameters=parameters, start=dict(zip(catalog.ibeam().variables, x.T)), budget=1
-    )
-    assert x.dtype == np.float64 and np.array_equal(feasible, checked.feasible) and 0.98 < feasible.mean() < 1
-    assert run_onnx(tmp_path / "beam.onnx", np.full((1, 5), np.nan))[1].tolist() == [False]
-    assert str(ROOT).encode() not in (tmp_path / "beam.onnx").read_bytes()
-
-
-@pytest.mark.parametrize(
-    ("problem", "method"),
-    [
-        (circle(True), QUICK),
-        (rebuilt(circle(True), linear=()), QUICK),
-        (two_wells(), QUICK),
-        (catalog.tvp_parabola(), CenterBoundary(samples=300, iterations=9)),
-    ],
-)
-def test_onnx_of_vectors_equalities_and_several_heads(problem, method, tmp_path):
-    predictor, parameters = train(problem, method), sample(problem, 20)
-    predictor.export_onnx(tmp_path / "model.onnx")
-    x, feasible = run_onnx(tmp_path / "model.onnx", as_table(parameters))
-    assert feasible.all() and x == pytest.approx(
-        predictor.predict(parameters, refine=False).x["x"].view(20, -1).numpy(), abs=5e-3
-    )
-
-
-def test_onnx_of_a_linear_solve_gives_candidates_and_says_so(tmp_path):
-    predictor = train(catalog.truss10(), MultiHead(steps=20, labels=20), budget=20_000)
-    with pytest.warns(UserWarning, match="unverified `candidates`"):
-        predictor.export_onnx(tmp_path / "truss.onnx")
-    (candidates,) = run_onnx(tmp_path / "truss.onnx", np.array([[100.0, 90]]))
-    assert candidates == pytest.approx(predictor.propose({"load2": [100], "load4": 90})["areas"].numpy(), abs=1e-3)
 
 
 def test_rounded_optima_that_just_miss_a_limit_are_still_the_labels():

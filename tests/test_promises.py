@@ -2,7 +2,6 @@
 
 import functools
 import random
-import time
 
 import numpy as np
 import pytest
@@ -172,10 +171,10 @@ def test_seeds_are_independent_runs(name):
     assert batch.objective[0] == batch.objective[2] != batch.objective[1]
 
 
-def test_a_deadline_ends_a_long_search():
-    began = time.perf_counter()
-    result = nnopt.solve(mixed_sizes(), nnopt.Cuckoo(iterations=10**9), seconds=0.2, refine=False)
-    assert result.status is Status.DEADLINE and len(result.history) <= 257 and time.perf_counter() - began < 30
+def test_a_deadline_ends_a_long_search(clock):
+    clock.tick = 1e-3
+    result = nnopt.solve(mixed_sizes(), nnopt.Cuckoo(iterations=10**9), seconds=1, refine=False)
+    assert result.status is Status.DEADLINE and len(result.history) <= 257 and 1 <= clock.now < 1.02
 
 
 def generated(seed, size, scales=(1, 1, 1)):

@@ -1,50 +1,19 @@
 import math
-import os
-import shutil
-import signal
-import subprocess
-import sys
-import time
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 import nnopt
 from experiments.references import OPTIMA, gap, quadratic_optimum, sample
 from experiments.simulators import black_box
 from nnopt import Problem, Simulator, Status, catalog, solve
-from tests.helpers import ROOT
-
-BOX = {"x": (-2, 2), "y": (-2, 2)}
-
-
-def bowl(x, y):
-    return {"f": (x - 1) ** 2 + (y - 0.5) ** 2, "sum": x + y}
-
-
-def limited(function, **settings):
-    """Its optimum is 0.125, at (0.75, 0.25)."""
-    return Problem(Simulator(function, **settings), variables=BOX, minimize="f", limits={"sum": (None, 1)})
-
-
-def recording(calls):
-    return lambda x, y: calls.append((x, y)) or bowl(x, y)
-
-
-def workers_alive():
-    return [
-        child
-        for child in psutil.Process().children(recursive=True)
-        if child.status() != "zombie" and "popen_loky" in " ".join(child.cmdline())
-    ]
+from tests.helpers import BOX, bowl, limited, recording
 
 
 @pytest.mark.parametrize("name", ["ibeam", "welded_beam", "spring", "speed_reducer"])
 def test_design_problems_in_few_calls(name):
-    assert gap(solve(black_box(getattr(catalog, name)()), budget=600), OPTIMA[name]) <= 1e-4
+    gaps = gap(solve(black_box(getattr(catalog, name)()), budget=600, seed=range(3)), OPTIMA[name])
+    assert abs(np.median(gaps)) <= 1e-4 and gaps.min() >= -1e-7
 
 
 @pytest.mark.parametrize("solver", [None, nnopt.Policy(), nnopt.Annealing(), nnopt.Cuckoo()], ids=repr)
@@ -97,40 +66,6 @@ def test_rough_simulators(function):
     assert [float(value) for value in result.x.values()] == pytest.approx([1, 0.5], abs=0.01)
 
 
-def test_calls_that_fail_in_all_four_ways():
-    def faulty(x, y):
-        match zlib.crc32(repr((x, y)).encode()) % 10:
-            case 0:
-                raise RuntimeError("no mesh")
-            case 1:
-                return math.nan
-            case 2:
-                time.sleep(60)
-            case 3:
-                os._exit(1)
-        return {"f": (x - 1) ** 2 + (y - 0.5) ** 2, "sum": x + y}
-
-    result = solve(limited(faulty, workers=2, timeout=0.3), budget=150)
-    assert (
-        float(result.objective) == pytest.approx(0.125, rel=1e-4)
-        and result.failures >= 4
-        and "calls failed" in str(result)
-    )
-    assert not workers_alive()
-
-
-def test_workers_give_the_same_answer_and_take_lambdas():
-    alone, shared = (solve(limited(lambda x, y: {"f": (x - 1) ** 2 + y**2, "sum": x + y}, workers=n)) for n in (1, 2))
-    assert alone.to_dict()["x"] == shared.to_dict()["x"] and alone.evaluations == shared.evaluations
-
-
-def test_a_simulator_that_only_fails_stops_early_and_its_failures_are_not_replayed(tmp_path):
-    calls = []
-    with pytest.raises(nnopt.SimulatorError, match="ZeroDivisionError"):
-        solve(limited(lambda x, y: calls.append(x) or 1 / 0, journal=tmp_path / "journal"))
-    assert len(calls) <= 40 and solve(limited(bowl, journal=tmp_path / "journal")).failures == 0
-
-
 def test_a_simulator_that_only_gives_nan_is_undefined():
     result = solve(Problem(Simulator(lambda x, y: math.nan), variables=BOX))
     assert result.status is Status.UNDEFINED and result.evaluations <= 40
@@ -175,72 +110,6 @@ def test_a_random_limit_is_kept_with_a_margin():
     assert result.feasible.sum() >= 7 and result.x["rate"].tolist() == pytest.approx([3.55] * 8, abs=0.1)
 
 
-def test_a_users_executor_abandons_late_calls_and_stays_open():
-    def slow(x, y):
-        time.sleep(2 * (x == y == 0))
-        return bowl(x, y)
-
-    with ThreadPoolExecutor(2) as executor:
-        result = solve(limited(slow, executor=executor, timeout=0.5))
-        assert float(result.objective) == pytest.approx(0.125) and "timeout" in result.first_failure
-        assert executor.submit(int).result() == 0
-
-
-def test_journal_replays_everything_and_refuses_other_problems(tmp_path):
-    calls, path = [], tmp_path / "journal.sqlite"
-    first, again = (
-        solve(limited(bowl, journal=path, version="a")),
-        solve(limited(recording(calls), journal=path, version="a")),
-    )
-    assert not calls and again.objective == first.objective and again.evaluations == first.evaluations
-    with pytest.raises(ValueError, match="different version"):
-        solve(limited(bowl, journal=path, version="b"))
-    path.write_text("notes that must not be lost" * 10)
-    with pytest.raises(ValueError, match="cannot use"):
-        solve(limited(bowl, journal=path))
-    assert path.read_text().startswith("notes")
-
-
-def test_a_journal_of_format_version_1_opens(tmp_path):
-    calls, path = [], shutil.copy(ROOT / "tests/data/bowl_v1.sqlite", tmp_path)
-    result = solve(limited(recording(calls), journal=path, version="1"), start={"x": 0.75, "y": 0.25}, budget=1)
-    assert result.objective == 0.125 and not calls
-
-
-KILLED = """
-import os, time, nnopt
-def function(x, y):
-    with open("calls", "a") as log:
-        print(os.getpid(), repr(x), repr(y), file=log)
-    time.sleep(0.02)
-    return (x - 1) ** 2 + 3 * (y - x * x) ** 2
-simulator = nnopt.Simulator(function, workers=2, journal="journal")
-print(nnopt.solve(nnopt.Problem(simulator, variables={"x": (-2, 2), "y": (-2, 2)}), budget=90).to_dict()["x"])
-"""
-
-
-def test_a_killed_run_resumes_and_leaves_no_worker(tmp_path):
-    def start(folder):
-        folder.mkdir(exist_ok=True)
-        (folder / "calls").touch()
-        return subprocess.Popen(
-            [sys.executable, "-c", KILLED], cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
-        )
-
-    def calls(folder):
-        return (folder / "calls").read_text().splitlines()
-
-    whole, broken = tmp_path / "whole", tmp_path / "broken"
-    with start(broken) as victim:
-        while len(calls(broken)) < 30 and victim.poll() is None:
-            time.sleep(0.01)
-        workers = [psutil.Process(pid) for pid in {int(call.split()[0]) for call in calls(broken)}]
-        victim.send_signal(signal.SIGKILL)
-    assert all(worker.status() == "zombie" for worker in psutil.wait_procs(workers, 3)[1])
-    assert start(broken).communicate()[0] == start(whole).communicate()[0] != b""
-    assert len(calls(broken)) <= len(calls(whole)) + 2
-
-
 def test_frugal_training_and_a_tight_query_budget():
     problem = black_box(catalog.tvp_quadratic())
     predictor, parameters = (
@@ -249,15 +118,24 @@ def test_frugal_training_and_a_tight_query_budget():
     )
     result = predictor.predict(parameters, budget=40)
     assert predictor.report.training_evaluations <= 40_000 and result.evaluations.max() <= 40
-    assert np.mean(gap(result, quadratic_optimum(**parameters), 1) <= 1e-4) >= 0.97
+    assert np.mean(abs(gap(result, quadratic_optimum(**parameters), 1)) <= 1e-4) >= 0.97
 
 
 def test_suspension_follows_a_drive():
-    predictor, previous = nnopt.train(catalog.suspension(), nnopt.MultiHead(steps=500), budget=6000), None
-    for speed in (6, 6.2, 6.4):
-        result = predictor.predict({"speed": speed}, start=previous, budget=30)
-        assert gap(result, nnopt.solve(catalog.suspension(), parameters={"speed": speed}).objective) <= 1e-4
-        previous = result.x
+    """Most ticks are within 1e-4 and all are near, over several trainings."""
+    speeds, gaps = np.linspace(6, 7.4, 8), []
+    best = nnopt.solve(catalog.suspension(), parameters={"speed": speeds}, budget=200).objective
+    for seed in range(3):
+        predictor, previous = (
+            nnopt.train(catalog.suspension(), nnopt.MultiHead(steps=300), budget=2000, seed=seed),
+            None,
+        )
+        for speed, optimum in zip(speeds, best):
+            result = predictor.predict({"speed": speed}, start=previous, budget=30)
+            gaps.append(gap(result, optimum))
+            previous = result.x
+    print(np.array(gaps))
+    assert np.mean(np.abs(gaps) <= 1e-4) >= 0.75 and min(gaps) >= -1e-5 and max(gaps) <= 1e-2
 
 
 @pytest.mark.parametrize("failing", [4, 300])

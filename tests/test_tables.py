@@ -2,6 +2,7 @@
 
 import csv
 
+import pandas as pd
 import pytest
 
 import nnopt
@@ -29,6 +30,7 @@ def read(tmp_path, content, problem=BEAM):
         " Max_Area , LOAD\n250, 310.5\n300.25, 4.55e2\n",
         "Cases; load, in kN\nload\n\nload,max_area,\n\n310.5,250,\n,,\n455,300.25,\n\n",
         '"load","max_area"\n"310,5","250"\n"455","300,25"\n',
+        'id,"order\nqty",load,max_area,note\n7,9,310.5,250,\n8,9,455,300.25,\n',
         "note,load,max_area\nStra\xdfe,310.5,250\n,455,300.25\n".encode("cp1252"),
     ],
 )
@@ -52,6 +54,8 @@ def test_a_single_column_with_decimal_commas(tmp_path):
         ("load,length\nnan,2\n", "row 2, column 'load'"),
         ("load,length\n310,5,200\n", "row 2 has 3 cells"),
         ("load;length\n1.200;200\n", "'1.200' is ambiguous"),
+        ("name;load\na;1.200\nb;950\n", "row 2.*'1.200' is ambiguous"),
+        ("name\tload\na\t1.200\nb\t950\n", "row 2.*'1.200' is ambiguous"),
         ('load,length\n"1,200",200\n', "'1,200' is ambiguous"),
         ("load;length\n1,5;2.5\n", "ambiguous"),
         ("load,lenght\n1,2\n", "but has 'lenght'"),
@@ -115,3 +119,18 @@ def test_vectors_and_extra_columns_pass_through_as_text(tmp_path):
         "'@x",
         result.x["v"][1, 1],
     )
+
+
+@pytest.mark.parametrize("labels", [("thin", "thick"), (10, 0)], ids=["words", "numbers"])
+def test_parts_are_read_by_their_labels(labels):
+    part = nnopt.Choice(dict(zip(labels, [[1, 5], [2, 3]])))
+    problem = nnopt.Problem(lambda part: part.sum(-1), variables={"part": part})
+    assert nnopt.solve(problem, start={"part": labels[0]}, budget=1).labels == {"part": labels[0]}
+    assert nnopt.solve(problem, start=pd.DataFrame({"part": labels}), budget=1).objective.tolist() == [6, 5]
+
+
+def test_escape_codes_in_a_label_stay_text():
+    problem = nnopt.Problem(
+        lambda part: part[:, 0], variables={"part": nnopt.Choice({"\x1b[2Jthin": [1], "thick": [2]})}
+    )
+    assert "\x1b" not in (text := str(nnopt.solve(problem))) and "\\x1b[2Jthin" in text

@@ -87,6 +87,19 @@ def test_bad_yaml(tmp_path, old, new, message):
         catalog.truss(written(tmp_path, YAML.replace(old, new)))
 
 
+NUMBERED = YAML.replace("A", "1").replace("B", "8").replace("C", "010")
+
+
+def test_node_numbers_are_names_as_typed(tmp_path):
+    assert nnopt.solve(catalog.truss(written(tmp_path, NUMBERED))).x["areas"].tolist() == [6, 4.5]
+
+
+@pytest.mark.parametrize(("text", "node"), [(YAML, "C"), (NUMBERED, "010"), (NUMBERED.replace("010", "3"), "3")])
+def test_a_node_twice_in_a_load_case_is_refused(tmp_path, text, node):
+    with pytest.raises(ValueError, match=f"{node}.* twice"):
+        catalog.truss(written(tmp_path, text.replace("[0, -60]}", f"[0, -60], {node}: [1, 0]}}")))
+
+
 def cities(metric, lines="1 0 0\n2 3 4\n3 10.4 0"):
     return f"NAME : t\nTYPE: TSP (note)\nDIMENSION : 3\nEDGE_WEIGHT_TYPE : {metric}\nNODE_COORD_SECTION\n{lines}\nEOF\n"
 

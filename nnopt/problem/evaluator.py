@@ -123,12 +123,13 @@ class Evaluator:
     def terms(self, values: Tensor, x: Tensor, leaf: Tensor) -> Tensor:
         """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""
         limits = self.traits.limits
-        rows = undecided(limits, limits.judge(values.detach())).any(1).nonzero()[:, 0]
+        found = limits.judge(values.detach())
+        rows = undecided(limits, found).any(1).nonzero()[:, 0]
         if not len(rows) or not self.traits.order:
             return x.new_zeros(limits.count, x.shape[1])
         jacobian = self.jacobian(limits.measure(values)[0][rows], leaf)
         whole = jacobian.new_zeros(limits.count, *leaf.shape).index_copy_(0, rows, jacobian)
-        return terms_of(limits, self.space, whole, x, self.space.real)
+        return terms_of(limits, self.space, found.residuals, whole, x, self.space.real)
 
     def jacobian(self, functions: Tensor, leaf: Tensor) -> Tensor:
         return differentiate(functions, leaf)[0] if self.traits.order == 2 else row_by_row(functions, leaf)

@@ -225,7 +225,7 @@ class Gate:
                 terms = take(terms, at)
             elif jacobian is not None:
                 slopes = self.evaluator.with_linear(take(jacobian, at))[1:]
-                terms = terms_of(self.limits, self.space, slopes, designs, self.space.free)
+                terms = terms_of(self.limits, self.space, part.residuals, slopes, designs, self.space.free)
             elif not self.evaluator.traits.order:
                 # Calls are dear, so only a design that looks feasible and would be kept is measured.
                 whose = at % self.size if owner is None else owner[at]
@@ -276,8 +276,9 @@ class Gate:
         else:
             self.count(owner, torch.ones_like(owner))
             values, margins = self.evaluator.values(moved.flatten(1), take(self.parameters, owner)), None
-        change = limits.judge(values, margins).residuals.unflatten(1, step.shape) - take(found.residuals, at)[:, None]
-        return terms.index_copy_(1, at, terms_of(limits, space, change / step, x, free))
+        residuals = take(found.residuals, at)
+        change = limits.judge(values, margins).residuals.unflatten(1, step.shape) - residuals[:, None]
+        return terms.index_copy_(1, at, terms_of(limits, space, residuals, change / step, x, free))
 
     def review(self) -> None:
         """Measures the terms of any best design that was judged infeasible without them."""

@@ -18,7 +18,7 @@ from nnopt.problem.outcomes import Outcome, SimulatorError, WrongShape, describe
 from nnopt.problem.replay import Replay
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.variables import Choice, Integer
-from nnopt.problem.workers import Workers
+from nnopt.problem.workers import Workers, is_fatal
 
 # "search" uses the same seeds for every design, "verify" others; "repeat" is "search" asked anew.
 Purpose = Literal["search", "verify", "repeat"]
@@ -45,6 +45,7 @@ class Simulation:
         self._begun: set[Purpose] = set()
         self._streak, self._patience = 0, PATIENCE
         self._worked: deque[Arguments] = deque(maxlen=RETRIES)
+        self._fatal: dict[str, str] = {}  # calls that hung or killed their workers, too costly to try twice in a run
         self.workers = Workers(simulator)
         self.replay = None
         if simulator.journal is not None:
@@ -117,11 +118,15 @@ class Simulation:
         replay = self.replay
         keys = [replay.journal.key(call, again=purpose == "repeat") for call in calls] if replay else []
         outcomes: list[Outcome | None] = [*replay.find(calls, keys)] if replay else [None] * len(calls)
+        if self._fatal:
+            outcomes = [outcome or self._fatal.get(repr(call)) for call, outcome in zip(calls, outcomes)]
         missing = [at for at, outcome in enumerate(outcomes) if outcome is None]
         groups = self._batches(calls, missing) if self.simulator.vectorized else [[at] for at in missing]
 
         def finish(group: int, value: Any) -> None:
             found = dict(zip(groups[group], self._read(value, len(groups[group]))))
+            if len(found) == 1 and is_fatal(value):
+                self._fatal[repr(calls[groups[group][0]])] = described(value)
             if replay:
                 replay.store([(keys[at], o) for at, o in found.items() if isinstance(o, dict) and self._fits(o)])
             for at, outcome in found.items():

@@ -13,7 +13,7 @@ import math
 import torch
 from torch import Tensor
 
-from nnopt.problem.limits import WORST, Evaluation, Limits
+from nnopt.problem.limits import WORST, ZERO_SHARE, Evaluation, Limits
 from nnopt.problem.space import Space
 
 # An element below this share of its vector's largest is rounding error about zero.
@@ -56,13 +56,18 @@ def undecided(limits: Limits, found: Evaluation) -> Tensor:
     return unmet & ~hopeless.any(0) & (found.rank < math.inf)
 
 
-def terms_of(limits: Limits, space: Space, jacobian: Tensor, x: Tensor, variables: Tensor) -> Tensor:
-    """From the residuals' Jacobian (M, V, n) by these rows of the designs `x` (D, n)."""
-    slopes = jacobian.abs().nan_to_num(0, 0, 0)
-    terms = (slopes * x[variables].abs()).sum(1)
+def terms_of(limits: Limits, space: Space, residuals: Tensor, jacobian: Tensor, x: Tensor, variables: Tensor) -> Tensor:
+    """Of `residuals` (M, n), from their Jacobian (M, V, n) by these rows of the designs `x` (D, n)."""
+    slopes = jacobian.nan_to_num(0, 0, 0)
+    parts = slopes * x[variables]
+    terms = parts.abs().sum(1)
     if limits.equalities or limits.linear_equalities:
         # An equality cannot stay clear of its limit, and its terms may all be due to vanish, as a final state's are.
-        terms += (slopes * _stand_ins(space, x)[variables]).sum(1) * limits.equality
+        # So where it would hold with the negligible elements at 0, those count as if they were of the usual size.
+        stand_ins = _stand_ins(space, x)[variables]
+        left = (residuals - (parts * (stand_ins > 0)).sum(1)).abs()
+        vanishing = limits.equality & (left <= limits.tolerance * (residuals.abs() + ZERO_SHARE * terms))
+        terms += (slopes.abs() * stand_ins).sum(1) * vanishing
     return terms
 
 

@@ -135,6 +135,11 @@ class Workers:
             self._threads.shutdown(cancel_futures=True)
 
 
+def is_fatal(value: Any) -> bool:
+    """Whether a call ran past its timeout or killed its worker, ours or Dask's."""
+    return isinstance(value, TimeoutError | futures.BrokenExecutor) or type(value).__name__ == "KilledWorker"
+
+
 def _watchdog(parent: int) -> Callable[[], None]:
     """Ends a worker whose parent was killed, and the programs that it started. Ctrl-C is the parent's to handle.
 
