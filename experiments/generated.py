@@ -132,10 +132,12 @@ def gradient(function, x):
 
 
 def allowance(limit, x):
-    """What docs/problems.md allows: a share of the limit, or for a limit of 0, of its terms, up to a cap."""
+    """What docs/problems.md allows: a share of the limit, or for a limit near 0, of its terms, up to a cap."""
     terms = np.abs(np.nan_to_num(gradient(limit.output, x) * x)).sum()
-    cap = 1e-6 if limit.sense == "=" else TOLERANCE
-    return min(TOLERANCE * max(abs(limit.level), 1e-4 * terms), cap) if limit.folded else TOLERANCE * abs(limit.level)
+    equality = limit.sense == "="
+    if abs(limit.end) >= (1e-4 * min(terms, 1) if equality else TOLERANCE * min(1e-4 * terms, 1)) and limit.end:
+        return TOLERANCE * abs(limit.end)
+    return min(TOLERANCE * max(abs(limit.level), 1e-4 * terms), 1e-6 if equality else TOLERANCE)
 
 
 @np.errstate(all="ignore")

@@ -16,7 +16,7 @@ WAYS = {
     "Cuckoo": lambda case, seed: nnopt.solve(case.problem(), nnopt.Cuckoo(iterations=20), seed=seed, budget=3000),
     "simulator": lambda case, seed: nnopt.solve(case.black_box(), nnopt.Local(), seed=seed, budget=300),
 }
-FAULTS = ("falsely feasible", "verdict changes with the box", "CONVERGED, but can descend")
+FAULTS = ("falsely feasible", "verdict changes with the box", "CONVERGED, but can descend", "raises")
 
 
 def examine(case, result):
@@ -31,6 +31,7 @@ def examine(case, result):
         not all(meets_limits(case, design) for design in accepted),
         bool((verdicts != verdicts[0]).any()),
         converged and better_nearby(case, x) is not None,
+        False,
     )
     return {"problems": 1, "feasible": bool(result.feasible), "CONVERGED": converged} | dict(zip(FAULTS, faults))
 
@@ -40,7 +41,11 @@ def main(config, size, report):
     counts = defaultdict(Counter)
     for seed in range(config.first_seed, config.first_seed + size.problems):
         case, way = from_seed(seed), list(WAYS)[seed % len(WAYS)]
-        found = examine(case, WAYS[way](case, seed))
+        try:
+            found = examine(case, WAYS[way](case, seed))
+        except Exception as error:
+            print(f"Seed {seed}, {way}: {error!r}", flush=True)
+            found = {"problems": 1, "raises": True}
         for row in (way, "all"):
             counts[row].update({name: int(value) for name, value in found.items()})
         for fault in filter(found.get, FAULTS):

@@ -15,6 +15,7 @@ TABLES = {
     "simulators": 4,
     "tours": 1,
     "cec2006": 1,
+    "verdicts": 1,
     "benchmark": 4,
 }
 

@@ -74,7 +74,8 @@ def test_policy_alone_and_refined(name):
 
 
 def test_the_policy_draws_as_many_designs_as_it_is_told():
-    few, many = (solve(catalog.sphere(2), Policy(draws=draws, networks=1, steps=1), refine=False) for draws in (5, 50))
+    never = Problem(lambda x: x, variables={"x": (0, 1)}, limits={"x": (2, None)})
+    few, many = (solve(never, Policy(draws=draws, networks=1, steps=1), refine=False) for draws in (5, 50))
     assert many.evaluations - few.evaluations == 45
 
 

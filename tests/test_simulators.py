@@ -134,8 +134,7 @@ def test_suspension_follows_a_drive():
             result = predictor.predict({"speed": speed}, start=previous, budget=30)
             gaps.append(gap(result, optimum))
             previous = result.x
-    print(np.array(gaps))
-    assert np.mean(np.abs(gaps) <= 1e-4) >= 0.75 and min(gaps) >= -1e-5 and max(gaps) <= 1e-2
+    assert np.sum(np.abs(gaps) <= 1e-4) >= 21 and min(gaps) >= -1e-5 and max(gaps) <= 1e-2
 
 
 @pytest.mark.parametrize("failing", [4, 300])

@@ -96,7 +96,7 @@ def test_node_numbers_are_names_as_typed(tmp_path):
 
 @pytest.mark.parametrize(("text", "node"), [(YAML, "C"), (NUMBERED, "010"), (NUMBERED.replace("010", "3"), "3")])
 def test_a_node_twice_in_a_load_case_is_refused(tmp_path, text, node):
-    with pytest.raises(ValueError, match=f"{node}.* twice"):
+    with pytest.raises(ValueError, match=f"line 4: duplicate key {node}"):
         catalog.truss(written(tmp_path, text.replace("[0, -60]}", f"[0, -60], {node}: [1, 0]}}")))
 
 

@@ -74,6 +74,11 @@ def test_nor_on_a_simulator(name):
     assert gap(solve(rebuilt(problem, Simulator(problem.model)), budget=300), optimum) >= -1e-7
 
 
+def test_a_simulator_with_a_huge_objective():
+    result = solve(Problem(Simulator(lambda x: math.exp(x)), variables={"x": (500, 600)}), budget=200)
+    assert result.feasible and float(result.x["x"]) == pytest.approx(500)
+
+
 @any_solver
 def test_a_steep_limit_that_nothing_meets(solver):
     problem = Problem(lambda x: {"e": x.exp()}, variables={"x": (0, 100)}, minimize="x", limits={"e": (None, 0.5)})

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from nnopt.problem.batches import columns, either, patched, take
 from nnopt.problem.gate import Expansion, Gate
-from nnopt.problem.limits import FEASIBLE_BELOW, INFEASIBLE, Evaluation, Limits
+from nnopt.problem.limits import FEASIBLE_BELOW, INFEASIBLE, Evaluation, Limits, compressed
 from nnopt.problem.slopes import FINE_STEP, linearize
 from nnopt.solvers.direction import accuracy
 from nnopt.solvers.interior import COLD, Outcome
@@ -173,5 +173,5 @@ def _best_step(gate: Gate, model: Model, functions: Tensor, scale: Tensor) -> St
 
 def _judge(limits: Limits, functions: Tensor, scale: Tensor, order: Tensor) -> Evaluation:
     violation = torch.cat([limits.excess(functions[1:]) / scale, 0 * functions[:1]]).amax(0)
-    rank = torch.where(violation > limits.problem.relative, violation * INFEASIBLE, functions[0])
+    rank = torch.where(violation > limits.problem.relative, violation * INFEASIBLE, compressed(functions[0]))
     return Evaluation(functions, functions[0], functions[1 + order], scale[order], violation, rank)
