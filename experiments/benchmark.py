@@ -78,6 +78,13 @@ def family(name, parameters, size, report):
             seconds.mean(),
             agreement(result, optima),
         )
+    if not (solvable := np.isfinite(optima)).all():
+        # A row with no feasible design goes to the solver, which takes most of the time above.
+        cases = {key: value[solvable] for key, value in parameters.items()}
+        for work, refine in (("`predict`, refined", True), ("`predict(refine=False)`", False)):
+            result, ours = timed(lambda: predictor.predict(cases, refine=refine), size.repeats)
+            label, accuracy = f"the {solvable.sum():,} solvable ones, {work}", agreement(result, optima[solvable])
+            yield row(label, ours / solvable.sum(), "IPOPT loop", seconds[solvable].mean(), accuracy)
     if name == "ibeam":
         predictor.save(report.folder / "ibeam.safetensors")
         yield from one_query(predictor, table, optima, np.median(seconds), report.folder / "ibeam.onnx")

@@ -152,6 +152,17 @@ def test_converged_only_at_the_optimum(problem, optimum):
     assert result.status is not Status.CONVERGED or abs(gap(result, optimum)) <= 1e-5
 
 
+@pytest.mark.parametrize("unit", [1e-9, 1])
+def test_nor_part_of_the_way_along_a_narrow_valley(unit):
+    def model(x):
+        return unit * ((x[:, 0] + 1.312) ** 2 + 50 * (x[:, 1:] - x[:, :-1] ** 2).square().sum(-1))
+
+    result = solve(
+        Problem(model, variables={"x": Real(-1e9, 1e9, 4)}), nnopt.Cuckoo(iterations=20), budget=3000, seed=range(8)
+    )
+    assert (result.objective[result.status == Status.CONVERGED] <= 2e-6 * unit).all()
+
+
 def gains(result):
     return [float(figure) for figure in re.findall(r"gains about (\S+)", str(result))]
 

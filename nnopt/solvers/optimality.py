@@ -6,7 +6,7 @@ that descent's multipliers λ (Nocedal and Wright, Numerical Optimization, theor
     r = ∇f + Jᵀλ = 0 wherever no bound is in the way,    λ·g = 0,    λ ≥ 0 for inequalities.
 
 What is left of them is measured as the objective that could still be gained: |λ·g|, and for each variable the lesser
-of r²/2H and |r| times the distance that it can go. Distances are the design's own (`Space.reach`), so a wide box
+of r²/2H and |r| times the distance that it can go; along a narrow valley, Newton's rᵀH⁻¹r/2. Distances are the design's own (`Space.reach`), so a wide box
 makes nothing pass.
 """
 
@@ -58,10 +58,9 @@ def _by_derivatives(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Ten
     if slopes is not None:
         residual.addmm_(slopes.T, multipliers[nonlinear:])
         pull.addmm_(slopes.T.abs(), multipliers[nonlinear:].abs())
-    hessian, reach = hessian.nan_to_num(0, 0, 0), gate.space.reach(x)[gate.space.free]
-    curvature = hessian.abs() if hessian.ndim == 2 else (hessian.abs() * reach).sum(1) / reach
+    hessian = hessian.nan_to_num(0, 0, 0)
     slack = (multipliers * found.residuals).abs().sum(0)
-    held = _stationary(gate, x, found.objective, jacobian[0], residual, EXACT_ERROR * pull, curvature, slack)
+    held = _stationary(gate, x, found.objective, jacobian[0], residual, EXACT_ERROR * pull, hessian, slack)
     if gate.size > 1:
         return held, None
     whole = hessian[..., 0] if hessian.ndim == 3 else hessian[:, 0].diag()
@@ -94,7 +93,7 @@ def _by_differences(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Ten
     held = gate.alike(before[0, owner], gate.best_rank[owner])
     for estimate in (short, jacobian):
         residual = (weights * estimate).sum(0)
-        held &= _stationary(gate, x, found.objective, jacobian[0], residual, error, curvature.abs(), slack)
+        held &= _stationary(gate, x, found.objective, jacobian[0], residual, error, curvature, slack)
     # A step that gained next to nothing must not take the place of the design that passed.
     gate.restore(before, owner[held])
     return held, Optimum(jacobian[..., 0], curvature[:, 0].diag(), multipliers[:, 0]) if gate.size == 1 else None
@@ -107,16 +106,30 @@ def _stationary(
     gradient: Tensor,
     residual: Tensor,
     error: Tensor,
-    curvature: Tensor,
+    hessian: Tensor,
     slack: Tensor,
 ) -> Tensor:
-    """`gradient` is ∇f, `residual` r with its `error`, and `curvature` H, each (F, n). `slack` is |λ·g|."""
+    """`gradient` is ∇f, and `residual` r with its `error`, each (F, n). `hessian` may be a diagonal. `slack` is |λ·g|."""
     space, size = gate.space, objective.abs()
     reach = space.reach(x)[space.free]
+    curvature = hessian.abs() if hessian.ndim == 2 else (hessian.abs() * reach).sum(1) / reach
     variation = (gradient.abs() * reach + curvature * reach.square()).sum(0)
     # Huge multipliers that cancel one another must not hide the objective's pull.
     unexplained = (residual.abs() - error.minimum(SAMPLED_ERROR * variation / reach)).relu()
     room = torch.where(residual > 0, (x - space.low)[space.free], (space.high - x)[space.free]).minimum(reach)
     gains = (unexplained * room).fmin(unexplained.square() / (2 * curvature)).where(room > 0, 0)
     negligible = OF_OBJECTIVE * size.minimum(variation) + OF_VARIATION * variation.clamp(max=10) + 1e-14 * size
-    return (gains.sum(0) + slack <= negligible) & (variation > PLATEAU * size)
+    gain = gains.sum(0)
+    if hessian.ndim == 3:
+        gain = gain.fmax(_newton_gain(unexplained.copysign(residual), hessian, room))
+    return (gain + slack <= negligible) & (variation > PLATEAU * size)
+
+
+def _newton_gain(residual: Tensor, hessian: Tensor, room: Tensor) -> Tensor:
+    """rᵀH⁻¹r/2, with H damped so that each variable stays about within its `room`. NaN where H is indefinite."""
+    slopes, matrix = (residual * room).T, (hessian * room * room[:, None]).permute(2, 0, 1)
+    diagonal = matrix.diagonal(dim1=1, dim2=2)
+    diagonal += slopes.abs() + 1e-14 * diagonal.abs() + 1e-300
+    factor, failed = torch.linalg.cholesky_ex(matrix)
+    gain: Tensor = torch.linalg.solve_triangular(factor, slopes[..., None], upper=False).square().sum((1, 2)) / 2
+    return gain.minimum(slopes.abs().sum(1)).masked_fill(failed != 0, torch.nan)
