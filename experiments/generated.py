@@ -137,7 +137,10 @@ def allowance(limit, x):
     equality = limit.sense == "="
     if abs(limit.end) >= (1e-4 * min(terms, 1) if equality else TOLERANCE * min(1e-4 * terms, 1)) and limit.end:
         return TOLERANCE * abs(limit.end)
-    return min(TOLERANCE * max(abs(limit.level), 1e-4 * terms), 1e-6 if equality else TOLERANCE)
+    return min(
+        TOLERANCE * max(abs(limit.level), terms * (1 if equality and limit.folded else 1e-4)),
+        1e-6 if equality else TOLERANCE,
+    )
 
 
 @np.errstate(all="ignore")

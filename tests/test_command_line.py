@@ -183,6 +183,21 @@ def test_resume_makes_only_the_two_calls_that_check_the_journal(run, tmp_path):
         assert result_in(tmp_path / folder)["x"] == result_in(tmp_path / "first")["x"]
 
 
+@pytest.mark.filterwarnings("ignore:Not measured")
+@pytest.mark.parametrize("line", ["solve solver=cuckoo output=kept", "train budget=2000 predictor=kept"])
+def test_an_outage_is_an_error_and_replaces_no_file(run, tmp_path, line):
+    (tmp_path / "kept").write_text("earlier work")
+    (tmp_path / "mine.py").write_text(
+        "import nnopt\nlicences = iter(range(150))\n"
+        "simulator = nnopt.Simulator(lambda x, p: 0 * next(licences) + (x - p) ** 2)\n"
+        "problem = nnopt.Problem(simulator, variables={'x': (0, 1)}, parameters={'p': nnopt.Real(0, 1, nominal=0.3)})"
+    )
+    status, text = run(f"{line} problem=python problem.path=mine.py")
+    assert (
+        status == 1 and "stopped working (StopIteration" in text and (tmp_path / "kept").read_text() == "earlier work"
+    )
+
+
 @pytest.mark.parametrize("name", ["données.csv", "cases(1).csv", "007", "a=b&c.csv"])
 @pytest.mark.parametrize("chdir", ["false", "true"])
 def test_paths_are_taken_as_typed(run, tmp_path, name, chdir):

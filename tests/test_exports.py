@@ -49,6 +49,18 @@ def test_tiny_addends_and_factors_near_one_are_kept(total, tmp_path):
     assert feasible.any() and excess[feasible].max() <= 1e-8 and excess[~feasible].min(initial=1) > 0
 
 
+def test_an_equality_of_zero_in_large_units_keeps_its_verdict(tmp_path):
+    def model(w, demand):
+        return {"f": (w * w * torch.tensor([1.0, 2, 3])).sum(-1), "balance": w.sum(-1) - demand}
+
+    variables, parameters = {"w": nnopt.Real(0, 9e6, 3)}, {"demand": (1e6, 1e7)}
+    problem = Problem(model, variables=variables, parameters=parameters, minimize="f", limits={"balance": (0, 0)})
+    train(problem, MultiHead(steps=100, labels=100)).export_onnx(tmp_path / "w.onnx")
+    demand = np.linspace(1e6, 1e7, 500)
+    x, feasible = run_onnx(tmp_path / "w.onnx", demand[:, None])
+    assert feasible.mean() > 0.95 and abs(x.sum(1) / demand - 1)[feasible].max() < 1e-14
+
+
 def test_a_graph_that_computes_other_values_gives_no_verdicts(tmp_path, monkeypatch):
     stray, convert = [2e-9], export._convert
     predictor = train(capacitor(lambda c: c + stray[0]), MultiHead(steps=20, labels=20))

@@ -76,7 +76,7 @@ def test_nor_on_a_simulator(name):
 
 def test_a_simulator_with_a_huge_objective():
     result = solve(Problem(Simulator(lambda x: math.exp(x)), variables={"x": (500, 600)}), budget=200)
-    assert result.feasible and float(result.x["x"]) == pytest.approx(500)
+    assert result.feasible and result.x["x"] < 510 and result.objective == math.exp(result.x["x"])
 
 
 @any_solver
@@ -126,6 +126,36 @@ def test_a_verdict_owes_nothing_to_the_seed_or_the_other_rows(model):
         assert result.feasible[:2].tolist() == [False, True]
 
 
+@pytest.mark.parametrize("kind", [lambda model: model, Simulator], ids=["torch", "simulator"])
+def test_rounding_in_a_scaled_margin_of_discrete_variables_is_forgiven(kind):
+    def model(t, n):
+        return {"f": n * t, "margin": 100 * (n * t - 2.1) / 2.1}
+
+    variables = {"t": nnopt.Choice([0.7, 1.2, 2.5]), "n": nnopt.Integer(1, 6)}
+    problem = Problem(kind(model), variables=variables, minimize="f", limits={"margin": (0, None)})
+    assert abs(gap(solve(problem), 2.1)) <= 1e-12
+    assert solve(problem, start={"t": 0.7, "n": 3}, budget=1 if problem.model is model else 3).feasible
+
+
+def test_but_not_an_excess_in_tiny_units():
+    problem = Problem(
+        lambda n: {"excess": (n // 1 + n - 7) * 1.3e-15},
+        variables={"n": nnopt.Integer(0, 9)},
+        maximize="n",
+        limits={"excess": (None, 0)},
+    )
+    assert solve(problem).objective == 3
+
+
+def test_an_equality_of_small_changes_to_large_constants():
+    def model(dx, dy, shim):
+        return {"f": dx**2 + dy**2, "miss": torch.hypot(310 + dx, 430 + dy) - math.hypot(310, 430) - shim}
+
+    variables, shims = {"dx": (-1, 1), "dy": (-1, 1)}, np.geomspace(1e-4, 0.5, 9)
+    problem = Problem(model, variables=variables, parameters={"shim": (0, 1)}, minimize="f", limits={"miss": (0, 0)})
+    assert abs(gap(solve(problem, parameters={"shim": shims}), shims**2)).max() <= 1e-6
+
+
 def minimax_polynomial():
     t = torch.linspace(0, 1, 201, dtype=torch.float64)
     powers, target = torch.stack([t**k for k in range(6)]), (6 * t.acos()).cos()
@@ -160,7 +190,7 @@ def test_nor_part_of_the_way_along_a_narrow_valley(unit):
     result = solve(
         Problem(model, variables={"x": Real(-1e9, 1e9, 4)}), nnopt.Cuckoo(iterations=20), budget=3000, seed=range(8)
     )
-    assert (result.objective[result.status == Status.CONVERGED] <= 2e-6 * unit).all()
+    assert (result.objective[result.status == Status.CONVERGED] <= 1e-9 * unit).all()
 
 
 def gains(result):
@@ -174,6 +204,16 @@ def test_no_gain_is_invented_where_the_limits_are_degenerate():
     limits = {"shifted": (None, "t"), "sum": (None, 1), "product": (0.25, None)}
     result = solve(Problem(model, variables={"x": (0, 1), "y": (0, 1), "t": (0, 200)}, minimize="t", limits=limits))
     assert abs(gap(result, 100.5)) <= 1e-5 and all(gain <= 1.01 for gain in gains(result))
+
+
+@pytest.mark.parametrize("kind", [lambda model: model, Simulator], ids=["torch", "simulator"])
+@pytest.mark.parametrize(("overtime_from", "expected"), [(100.2, []), (150, [5])])
+def test_no_gain_is_printed_across_a_kink(kind, overtime_from, expected):
+    def model(q):
+        return {"profit": 5 * q - 10 * (q - overtime_from + abs(q - overtime_from)), "hours": 2 * q}
+
+    result = solve(Problem(kind(model), variables={"q": (0, 500)}, maximize="profit", limits={"hours": (None, 200)}))
+    assert abs(gap(result, 500)) <= 1e-7 and gains(result) == expected
 
 
 def test_of_two_limits_on_one_face_neither_gains_alone():

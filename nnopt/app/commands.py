@@ -136,6 +136,13 @@ def _to_the_end(work: Callable[[], Any]) -> tuple[Any, bool]:
         return interruption.best, True
 
 
+def _raise_if_cut_short(interrupted: bool, outage: str | None) -> None:
+    if interrupted:
+        raise KeyboardInterrupt
+    if outage:
+        raise nnopt.SimulatorError(f"the simulator stopped working ({outage}); once it works, go on with resume=")
+
+
 def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table: Table | None) -> Verdict:
     result, interrupted = _to_the_end(work)
     feasible = result.objective[result.feasible]
@@ -144,17 +151,16 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
     run.write_json(result.fields())
     lines = [str(result)]
     if run["output"] is not None or result.batched:
-        # A table cut short by Ctrl-C must not take the place of a finished one.
+        # A table cut short by Ctrl-C or an outage must not take the place of a finished one.
         output = run.path("output", "designs.csv")
-        output = run.folder / "designs.csv" if interrupted and output.exists() else output
+        output = run.folder / "designs.csv" if (interrupted or result.outage) and output.exists() else output
         write_designs(output, result, table, extrapolated=run["command"] == "predict")
         lines.append(f"Designs: {output}")
     print(*lines, sep="\n")
     if not interrupted:
         monitor.save_figures(plots.of_result(result, monitor.scatter))
     print(f"Run folder: {run.folder}")
-    if interrupted:
-        raise KeyboardInterrupt
+    _raise_if_cut_short(interrupted, result.outage)
     return result.problem.sign * score, bool(result.feasible.all())
 
 
@@ -184,8 +190,8 @@ def train(run: Run) -> Verdict:
     predictor, interrupted = _to_the_end(lambda: nnopt.train(problem, method, callback=monitor, **settings))
     # The run folder's copy comes first, so that a path that cannot be written loses no training.
     predictor.save(spare := run.folder / "predictor.safetensors")
-    predictor.save(path := spare if interrupted and path.exists() else path)
     report = predictor.report
+    predictor.save(path := spare if (interrupted or report.outage) and path.exists() else path)
     monitor.finish(
         {
             "raw_mean_gap": report.raw.mean_gap,
@@ -197,8 +203,7 @@ def train(run: Run) -> Verdict:
     if report.details:
         monitor.save_figures({"parity": plots.parity(predictor), "errors": plots.errors(predictor)})
     print(f"{predictor}\nPredictor: {path}\nRun folder: {run.folder}")
-    if interrupted:
-        raise KeyboardInterrupt
+    _raise_if_cut_short(interrupted, report.outage)
     return report.raw.mean_gap, True
 
 

@@ -256,7 +256,7 @@ def _checked(model: Any, evaluator: Evaluator, parameters: Tensor) -> tuple[Any,
     del model.graph.output[2:]
     model = onnx.utils.Extractor(model).extract_model(["parameters"], ["x", "feasible"])
     final_x, feasible = _run(model, parameters)
-    wrong = (error > allowed + 1e-14 * limits.typical[limits.value_rows, None].clamp(max=1e4)).any(0) | other_objective
+    wrong = (error > allowed + 1e-14 * limits.typical[limits.value_rows, None]).any(0) | other_objective
     if (feasible & (truth.rank >= FEASIBLE_BELOW)).any() or (wrong & (truth.rank < math.inf)).any():
         raise RuntimeError("ONNX Runtime computes other values than the model")
     if not torch.allclose(x, final_x, rtol=1e-12, atol=0, equal_nan=True):

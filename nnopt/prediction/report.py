@@ -35,6 +35,7 @@ class Report:
         raw, refined: `predict` with `refine=False` and with `refine=True`.
         break_even: the refined queries after which training has cost less time than solving each would.
         center_share: of `CenterBoundary`'s samples, those whose optimum is on no bound.
+        outage: the simulator's error, if it stopped working and so ended training. It is not saved.
         details: for plots, and not saved: parameters, true and predicted designs, and raw gaps.
     """
 
@@ -48,17 +49,20 @@ class Report:
     training_evaluations: int = 0
     break_even: float = math.nan
     center_share: float = math.nan
+    outage: str | None = None
     details: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         fields = {name: vars(value) if isinstance(value, Quality) else value for name, value in vars(self).items()}
-        return {name: value for name, value in fields.items() if name != "details"}
+        return {name: value for name, value in fields.items() if name not in ("outage", "details")}
 
     @staticmethod
     def from_dict(fields: dict[str, Any]) -> "Report":
         return replace(Report(**fields), raw=Quality(**fields["raw"]), refined=Quality(**fields["refined"]))
 
     def __str__(self) -> str:
+        if self.outage:
+            return f"Not measured: training stopped early, since the simulator began to fail: {self.outage!r}"
         if self.instances and not self.solvable:
             return f"Not measured: no feasible design was found for any of {self.instances:,} held-out instances."
         if not self.instances:

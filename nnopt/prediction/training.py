@@ -1,6 +1,7 @@
 """`train`: from a problem to a measured `Predictor`."""
 
 import numbers
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -85,6 +86,9 @@ def train(
                     _store_held_out(labeler, networks, unseen, best)
         except KeyboardInterrupt:
             interrupted = True
+        if evaluator.simulation and evaluator.down:
+            report = Report(outage=evaluator.simulation.outage)
+            warnings.warn(str(report), stacklevel=2)
         predictor = Predictor(problem, Saved(networks, evaluator.traits, fingerprint, describe(method), report))
     if interrupted:
         raise Interrupted(predictor)

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -72,9 +73,23 @@ class Evaluator:
         if self.simulation:
             self.simulation.close()
 
-    def inputs(self, x: Tensor, parameters: Tensor) -> dict[str, Tensor]:
+    def inputs(self, x: Tensor, parameters: Tensor, strain: Tensor | None = None) -> dict[str, Tensor]:
         """Copies, since a model may write to its arguments."""
-        return self.space.decode(x.clone()) | self.parameter_space.decode(parameters.clone())
+        inputs = self.space.decode(x.clone()) | self.parameter_space.decode(parameters.clone())
+        if strain is not None:
+            for name in self._strained:
+                value, rows = inputs[name], strain[self.space.slices[name]].T
+                inputs[name] = (value.reshape(*rows.shape, -1) * (1 + rows[..., None])).view_as(value)
+        return inputs
+
+    def strain(self, x: Tensor) -> Tensor | None:
+        """Zeros like `x`, if a limit of 0 may need them: the derivative by each is a discrete variable's term."""
+        return torch.zeros_like(x, requires_grad=True) if self._strained else None
+
+    @cached_property
+    def _strained(self) -> list[str]:
+        ends = [end for pair in self.problem.limits.values() for end in pair if isinstance(end, np.ndarray)]
+        return self.space.numbered if any((end == 0).any() for end in ends) else []
 
     def call(self, inputs: dict[str, Tensor], shapes: Shapes | None) -> dict[str, Tensor]:
         """The torch model's outputs, checked against the `shapes` that it gave before."""
@@ -91,8 +106,10 @@ class Evaluator:
                 outputs[name] = _checked(name, value, rows, shapes and shapes[name])
         return outputs
 
-    def named(self, x: Tensor, parameters: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-        inputs = self.inputs(x, parameters)
+    def named(
+        self, x: Tensor, parameters: Tensor, strain: Tensor | None = None
+    ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        inputs = self.inputs(x, parameters, strain)
         with self._guard():
             return inputs, self.call(inputs, self.traits.limits.outputs)
 
@@ -116,20 +133,26 @@ class Evaluator:
             values, terms = zip(*(self.measured(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))))
             return torch.cat(values, 1), torch.cat(terms, 1)
         with torch.inference_mode(False), torch.enable_grad():
-            leaf = x[real].requires_grad_()
-            found = self.values(x.clone().index_copy(0, real, leaf), parameters)
-            return found.detach(), self.terms(found, x, leaf)
+            leaf, strain = x[real].requires_grad_(), self.strain(x)
+            inputs, outputs = self.named(x.clone().index_copy(0, real, leaf), parameters, strain)
+            found = self.traits.limits.stack(inputs | outputs)
+            return found.detach(), self.terms(found, x, leaf, strain)
 
-    def terms(self, values: Tensor, x: Tensor, leaf: Tensor) -> Tensor:
+    def terms(self, values: Tensor, x: Tensor, leaf: Tensor, strain: Tensor | None) -> Tensor:
         """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""
         limits = self.traits.limits
         found = limits.judge(values.detach())
         rows = undecided(limits, found).any(1).nonzero()[:, 0]
         if not len(rows) or not self.traits.order:
             return x.new_zeros(limits.count, x.shape[1])
-        jacobian = self.jacobian(limits.measure(values)[0][rows], leaf)
-        whole = jacobian.new_zeros(limits.count, *leaf.shape).index_copy_(0, rows, jacobian)
-        return terms_of(limits, self.space, found.residuals, whole, x, self.space.real)
+        residuals, jacobian = limits.measure(values)[0][rows], x.new_zeros(limits.count, *leaf.shape)
+        if len(leaf):
+            jacobian[rows] = self.jacobian(residuals, leaf)
+        terms = terms_of(limits, self.space, found.residuals, jacobian, x, self.space.real)
+        if strain is not None:
+            with suppress(RuntimeError):  # such as n // 2, which has no derivative
+                terms[rows] += row_by_row(residuals, strain).nan_to_num(0, 0, 0).abs().sum(1)
+        return terms
 
     def jacobian(self, functions: Tensor, leaf: Tensor) -> Tensor:
         return differentiate(functions, leaf)[0] if self.traits.order == 2 else row_by_row(functions, leaf)

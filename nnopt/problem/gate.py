@@ -260,14 +260,18 @@ class Gate:
 
     def _sampled_terms(self, x: Tensor, owner: Tensor, found: Evaluation, wanted: Tensor) -> Tensor:
         """By one call for each variable, for the `wanted` designs whose verdict depends on it; else 0."""
-        space, limits, free = self.space, self.limits, self.space.free
+        space, limits = self.space, self.limits
+        movable = space.width[:, 0] > 0
+        for rows in space.orders:
+            movable[rows] = False
+        free = movable.nonzero()[:, 0]
         terms = torch.zeros_like(found.residuals)
         at = (wanted & undecided(limits, found).any(0)).nonzero()[:, 0]
         at = at[place_in_group(owner[at]) == 0]
         if not len(free) or not len(at := at[self.can_afford(owner[at], len(free))]):
             return terms
         x, owner = take(x, at), owner[at].repeat(len(free))
-        size = (TERMS_STEP * x.abs().where(x != 0, 1)).minimum(space.width / 2)
+        size = (TERMS_STEP * x.abs().where(x != 0, 1)).minimum(space.width / 2).masked_fill_(space.discrete, 1)
         step = torch.where(x + size > space.high, -size, size)[free]
         moved = x[:, None].repeat(1, len(free), 1)
         moved[free, torch.arange(len(free), device=x.device)] += step
@@ -278,7 +282,9 @@ class Gate:
             values, margins = self.evaluator.values(moved.flatten(1), take(self.parameters, owner)), None
         residuals = take(found.residuals, at)
         change = limits.judge(values, margins).residuals.unflatten(1, step.shape) - residuals[:, None]
-        return terms.index_copy_(1, at, terms_of(limits, space, residuals, change / step, x, free))
+        # The term of a discrete variable is at least the step to its neighbor.
+        sizes = x.where(~space.discrete, x.abs().clamp(min=1))
+        return terms.index_copy_(1, at, terms_of(limits, space, residuals, change / step, sizes, free))
 
     def review(self) -> None:
         """Measures the terms of any best design that was judged infeasible without them."""
@@ -289,8 +295,8 @@ class Gate:
         if not self.evaluator.traits.order:
             x, owner = self.best_x, self.everyone()
             self.offer(x, owner, found, self._sampled_terms(x, owner, found, wanted))
-        elif len(self.space.real) > len(self.space.free) and len(owner := wanted.nonzero()[:, 0]):
-            self.evaluate(take(self.best_x, owner), owner)  # `expand` leaves the fixed variables out
+        elif self.space.size > len(self.space.free) and len(owner := wanted.nonzero()[:, 0]):
+            self.evaluate(take(self.best_x, owner), owner)  # `expand` leaves fixed and discrete variables out
 
     @contextmanager
     def only(self, instances: Tensor) -> Iterator["Gate"]:

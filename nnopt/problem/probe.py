@@ -51,6 +51,8 @@ def open_gate(gate: Gate, first: Tensor, samples_compete: bool = True) -> None:
     rest = torch.ones_like(gate.feasible).index_fill_(0, owner[is_first], False).nonzero()[:, 0]
     if len(rest):
         gate.evaluate(take(first, rest), rest)
+    if evaluator.simulation:
+        gate.review()  # while the budget still has the calls
     _favor(gate)
     if gate.reusable and samples_compete:
         gate.offer(x, owner, limits.judge(values), terms)
@@ -137,7 +139,8 @@ def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor |
         leaf = real if len(free) == len(real) else real[torch.searchsorted(space.real, free)]
         traced = parameters.clone().requires_grad_(bool(evaluator.problem.linear))
         followed = x.index_copy(0, space.real, real) if len(real) else x
-        inputs = evaluator.inputs(followed if leaf is real else followed.index_copy(0, free, leaf), traced)
+        strain = evaluator.strain(x)
+        inputs = evaluator.inputs(followed if leaf is real else followed.index_copy(0, free, leaf), traced, strain)
         with guard:
             recorder, outputs = evaluator.record(inputs, None)
         shapes = {name: tuple(value.shape[1:]) for name, value in outputs.items()}
@@ -157,7 +160,7 @@ def _probe_torch(gate: Gate, x: Tensor, owner: Tensor) -> tuple[Tensor, Tensor |
         if differentiable and limits.nonlinear < limits.count:
             slopes = evaluator.jacobian(functions[1 + limits.nonlinear :], leaf)
             traits.slopes = slopes.nan_to_num(math.nan, math.nan, math.nan).nanmedian(2).values.nan_to_num()
-        terms = evaluator.terms(values, x, real) if gate.near_zero and traits.order else None
+        terms = evaluator.terms(values, x, real, strain) if gate.near_zero and traits.order else None
         values, traits.may_cut = values.detach(), guard.may_cut and differentiable and not evaluator.compiled
         if gate.remaining >= 3 * RECHECKED + 4 and len(owner) > RECHECKED:
             at = torch.arange(len(owner) - 1, len(owner) - 1 - RECHECKED, -1, device=x.device)

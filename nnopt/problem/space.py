@@ -49,6 +49,10 @@ class Space:
         self.real = (~self.discrete)[:, 0].nonzero()[:, 0]
         self.stepped = (self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
         self.orders = [self.slices[name] for name, v in variables.items() if isinstance(v, Permutation)]
+        # The discrete variables whose values are numbers to calculate with.
+        self.numbered = [
+            name for name, v in variables.items() if isinstance(v, Integer) and not isinstance(v, Permutation)
+        ]
         self.tables = {
             name: torch.tensor(v.table, device=device) for name, v in variables.items() if isinstance(v, Choice)
         }

@@ -2,7 +2,7 @@
 
 Such a limit has no size of its own to be held to. It takes one from the *terms* that cancel in its output,
 
-    terms = Σ |x_i ∂g/∂x_i|   over the real variables,
+    terms = Σ |x_i ∂g/∂x_i|   over the variables' values,
 
 so that the slack is a backward error (Higham, Accuracy and Stability of Numerical Algorithms, section 1.5): it is what
 a change in the design's last few digits would make up. `Limits.zero_scale` turns terms into a scale, and caps it.
@@ -79,8 +79,13 @@ def _stand_ins(space: Space, x: Tensor) -> Tensor:
 
 
 def _scale(limits: Limits, found: Evaluation, terms: Tensor | None) -> Tensor:
-    known = _cancelled(found.residuals) if terms is None else terms.maximum(_cancelled(found.residuals))
-    return limits.scale(limits.ends(found.values), *limits.zero_scale(known))
+    ends, cancelled = limits.ends(found.values), _cancelled(found.residuals)
+    if terms is None:
+        return limits.scale(ends, *limits.zero_scale(cancelled))
+    scale = limits.scale(ends, *limits.zero_scale(terms.maximum(cancelled)))
+    # Large constants add rounding but no terms, as in (300 + x) − 300. An equality cannot stay clear of that, so
+    # its terms count in full, as a limit's size does.
+    return scale.maximum(terms.clamp(max=1) * (limits.equality & (ends == 0)))
 
 
 def _cancelled(residuals: Tensor) -> Tensor:

@@ -6,8 +6,8 @@ that descent's multipliers λ (Nocedal and Wright, Numerical Optimization, theor
     r = ∇f + Jᵀλ = 0 wherever no bound is in the way,    λ·g = 0,    λ ≥ 0 for inequalities.
 
 What is left of them is measured as the objective that could still be gained: |λ·g|, and for each variable the lesser
-of r²/2H and |r| times the distance that it can go; along a narrow valley, Newton's rᵀH⁻¹r/2. Distances are the design's own (`Space.reach`), so a wide box
-makes nothing pass.
+of r²/2H and |r| times the distance that it can go; along a narrow valley, Newton's rᵀH⁻¹r/2. Distances are the
+design's own (`Space.reach`), so a wide box makes nothing pass.
 """
 
 import torch
@@ -15,11 +15,13 @@ from torch import Tensor
 
 from nnopt.problem.batches import take
 from nnopt.problem.gate import Gate
-from nnopt.solvers.gains import Optimum
+from nnopt.solvers.gains import Optimum, Sensitivity, sensitivity
 from nnopt.solvers.loop import Steps
 
-# The gain that is too small to matter: this share of the objective, or for an optimum of 0, of its variation nearby.
-OF_OBJECTIVE, OF_VARIATION = 1e-7, 1e-10
+# The gain that is too small to matter is this share of the objective.
+OF_OBJECTIVE = 1e-7
+# For an optimum of 0 it is a share of the variation nearby, with exact derivatives and with differences, up to a cap.
+EXACT_FLOOR, SAMPLED_FLOOR, FLOOR_CAP = 1e-14, 1e-10, 1e-9
 # An objective that varies by less than this share of itself within reach is on a plateau, where nothing can be told.
 PLATEAU = 1e-12
 # The relative error of multipliers that come from exact derivatives, and from differences.
@@ -28,8 +30,8 @@ EXACT_ERROR, SAMPLED_ERROR = 1e-5, 1e-3
 SHORT_STEP, LONG_STEP = 1e-6, 1e-3
 
 
-def confirm(gate: Gate) -> Steps[tuple[Tensor, Optimum | None]]:
-    """Which instances' best designs are local optima."""
+def confirm(gate: Gate) -> Steps[tuple[Tensor, Sensitivity | None]]:
+    """Which instances' best designs are local optima, and for a single one, what its limits cost."""
     space, traits = gate.space, gate.evaluator.traits
     passed = gate.feasible if gate.refused is None else gate.feasible & ~gate.refused
     if len(space.stepped):
@@ -45,7 +47,8 @@ def confirm(gate: Gate) -> Steps[tuple[Tensor, Optimum | None]]:
     multipliers = take(gate.claims[1:], owner)
     multipliers = multipliers.where(gate.limits.equality, multipliers.clamp(min=0))
     held, optimum = (_by_derivatives if traits.order == 2 else _by_differences)(gate, owner, multipliers)
-    return torch.zeros_like(passed).index_copy_(0, owner, held), optimum if optimum and held[0] else None
+    known = sensitivity(gate, optimum) if optimum and held[0] and gate.limits.count else None
+    return torch.zeros_like(passed).index_copy_(0, owner, held), known
 
 
 def _by_derivatives(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Tensor, Optimum | None]:
@@ -109,7 +112,7 @@ def _stationary(
     hessian: Tensor,
     slack: Tensor,
 ) -> Tensor:
-    """`gradient` is ∇f, and `residual` r with its `error`, each (F, n). `hessian` may be a diagonal. `slack` is |λ·g|."""
+    """`gradient` is ∇f and `residual` r, each (F, n). `hessian` is H or its diagonal, and `slack` is |λ·g|."""
     space, size = gate.space, objective.abs()
     reach = space.reach(x)[space.free]
     curvature = hessian.abs() if hessian.ndim == 2 else (hessian.abs() * reach).sum(1) / reach
@@ -118,7 +121,8 @@ def _stationary(
     unexplained = (residual.abs() - error.minimum(SAMPLED_ERROR * variation / reach)).relu()
     room = torch.where(residual > 0, (x - space.low)[space.free], (space.high - x)[space.free]).minimum(reach)
     gains = (unexplained * room).fmin(unexplained.square() / (2 * curvature)).where(room > 0, 0)
-    negligible = OF_OBJECTIVE * size.minimum(variation) + OF_VARIATION * variation.clamp(max=10) + 1e-14 * size
+    floor = EXACT_FLOOR if gate.evaluator.traits.order == 2 else SAMPLED_FLOOR
+    negligible = OF_OBJECTIVE * size.minimum(variation) + (floor * variation).clamp(max=FLOOR_CAP) + 1e-14 * size
     gain = gains.sum(0)
     if hessian.ndim == 3:
         gain = gain.fmax(_newton_gain(unexplained.copysign(residual), hessian, room))

@@ -12,7 +12,7 @@ from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
 from nnopt.problem.variables import Choice
-from nnopt.solvers.gains import Optimum
+from nnopt.solvers.gains import Sensitivity
 from nnopt.solvers.summary import summarize
 
 
@@ -53,7 +53,7 @@ class Result:
     replays: int  # simulator calls that a journal answered
     problem: Problem
     _limits: Limits | None
-    _optimum: Optimum | None  # of a single instance that has converged
+    _sensitivity: Sensitivity | None  # of a single instance that has converged
     _codes: Tensor  # (D, N)
     _parameters: Tensor  # (P, N)
 

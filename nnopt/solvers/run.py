@@ -19,7 +19,7 @@ from nnopt.problem.gate import NOISE_MARGIN, Gate
 from nnopt.problem.limits import FEASIBLE_BELOW
 from nnopt.problem.table import by_name
 from nnopt.problem.verdict import reported_violation, verdict
-from nnopt.solvers.gains import Optimum
+from nnopt.solvers.gains import Sensitivity
 from nnopt.solvers.loop import Callback, Loop
 from nnopt.solvers.optimality import confirm
 from nnopt.solvers.result import STATUSES, Interrupted, Result, Status
@@ -105,7 +105,7 @@ class Answer(NamedTuple):
     derivatives: Tensor
     history: Tensor
     errors: Tensor | None = None
-    optimum: Optimum | None = None
+    sensitivity: Sensitivity | None = None
 
 
 class Finished(NamedTuple):
@@ -205,7 +205,7 @@ def _check_replayed(gate: Gate, fresh: int) -> None:
     evaluator.simulation.check_answers(inputs, gate.seeds[owner], fresh or 1, "verify" if fresh else "search")
 
 
-def _answer(loop: Loop, status: Tensor, errors: Tensor | None, optimum: Optimum | None) -> Answer:
+def _answer(loop: Loop, status: Tensor, errors: Tensor | None, sensitivity: Sensitivity | None) -> Answer:
     gate = loop.gate
     assert gate.best is not None
     undefined = gate.best_rank.isinf()
@@ -216,7 +216,7 @@ def _answer(loop: Loop, status: Tensor, errors: Tensor | None, optimum: Optimum 
     else:
         status.masked_fill_(undefined, Status.UNDEFINED)
     best = gate.best.clone() if gate.best.is_inference() else gate.best
-    return Answer(best, status, gate.evaluations, gate.derivatives, loop.history(), errors, optimum)
+    return Answer(best, status, gate.evaluations, gate.derivatives, loop.history(), errors, sensitivity)
 
 
 def assemble(
@@ -263,7 +263,7 @@ def assemble(
         replays=simulation.replay.count if simulation and simulation.replay else 0,
         problem=evaluator.problem,
         _limits=limits,
-        _optimum=answer.optimum,
+        _sensitivity=answer.sensitivity,
         _codes=codes if batch.batched else codes[:, None],
         _parameters=batch.parameters,
     )
@@ -285,4 +285,4 @@ def _join(evaluator: Evaluator, answers: list[Answer]) -> Answer:
         for name in Answer._fields[:-1]
         if name != "history" and getattr(answers[0], name) is not None
     }
-    return Answer(history=history, optimum=None, **joined)
+    return Answer(history=history, sensitivity=None, **joined)

@@ -8,13 +8,11 @@ from torch import Tensor
 
 from nnopt.problem.limits import Evaluation, Limits
 from nnopt.problem.verdict import verdict
-from nnopt.solvers.gains import gain
+from nnopt.solvers.gains import BINDING, RELAXED
 
 if TYPE_CHECKING:
     from nnopt.solvers.result import Result
 
-# A limit binds if it is met to within this share of its size.
-BINDING = 1e-6
 SHOWN = 12
 
 
@@ -91,11 +89,9 @@ def _single(result: "Result") -> list[str]:
 
 def _against_limit(result: "Result", limits: Limits, found: Evaluation, rows: list[int]) -> tuple[str, str, bool]:
     """For one limited name: its tightest element if it is a vector, how that stands, and whether it is broken."""
-    space, optimum = limits.problem.spaces(found.values.device)[0], result._optimum
+    known = result._sensitivity
     excess, ends = limits.excess(found.residuals)[rows, 0], limits.ends(found.values)[rows, 0]
-    # A limit of 0 has the size of its terms, if those are known.
-    terms = 0.0 if optimum is None else optimum.jacobian[1:][rows].abs() @ result._codes[space.free, 0].abs()
-    size = ends.abs().where(ends != 0, terms)
+    size = ends.abs() if known is None else known.sizes[rows]
     broken = ~(excess <= limits.tolerance * found.scale[rows, 0]) & ~result.feasible
     worst = int(
         (excess / size.where(size > 0, 1)).nan_to_num(torch.inf).where(broken == broken.any(), -torch.inf).argmax()
@@ -109,13 +105,9 @@ def _against_limit(result: "Result", limits: Limits, found: Evaluation, rows: li
     if not binding.any():
         return label, f"{note}, {-excess[worst]:.3g} to spare", False
     note += ", binds" + (f" in {int(binding.sum())} places" if label else " at both ends" * int(binding.sum() > 1))
-    if optimum is None or side.equality:
-        return label, note, False
-    change = torch.zeros_like(optimum.multipliers)
-    change[rows] = 0.01 * ends.abs().where(ends[worst] != 0, size[worst]) * ~limits.equality[rows, 0]
-    if figure := gain(limits, space, optimum, result._codes, found.residuals[:, 0], change):
+    if known and not side.equality and (figure := known.gains.get(side.name)):
         share = f" ({figure / result.objective.abs():.2%})" if figure < result.objective.abs() else ""
-        amount = "1%" if ends[worst] else f"{change[rows[worst]]:.3g}"
+        amount = f"{RELAXED:.0%}" if ends[worst] else f"{RELAXED * size[worst]:.3g}"
         note += f"; relaxing it by {amount} gains about {figure:.3g}{share}"
     return label, note, False
 
