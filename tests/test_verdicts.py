@@ -137,6 +137,14 @@ def test_rounding_in_a_scaled_margin_of_discrete_variables_is_forgiven(kind):
     assert solve(problem, start={"t": 0.7, "n": 3}, budget=1 if problem.model is model else 3).feasible
 
 
+def test_also_beside_a_real_variable():
+    def model(a, b, x):
+        return {"f": a + b + (x - 1) ** 2, "balance": (0.1 * a - 0.3 * b) * 9.81}
+
+    variables = {"a": nnopt.Integer(1, 9), "b": nnopt.Integer(1, 9), "x": (0, 3)}
+    assert abs(gap(solve(Problem(model, variables=variables, minimize="f", limits={"balance": (0, 0)})), 4)) <= 1e-6
+
+
 def test_but_not_an_excess_in_tiny_units():
     problem = Problem(
         lambda n: {"excess": (n // 1 + n - 7) * 1.3e-15},

@@ -84,7 +84,9 @@ def _newton(gate: Gate, x: Tensor, owner: Tensor, distance: float, rivals: bool)
     outcome = yield from minimize_or_restore(
         structure, expand, x[free], distance, *((cull, worth_restoring) if several else ())
     )
-    if len(at := (outcome.converged | outcome.blocked).nonzero()[:, 0]):
+    # A descent that stalled has not had its discrete variables' terms measured, which may make it feasible.
+    unmeasured = (outcome.rank < FEASIBLE_BELOW) & (gate.near_zero and space.any_discrete)
+    if len(at := (outcome.converged | outcome.blocked | unmeasured).nonzero()[:, 0]):
         rank = gate.evaluate(whole(take(outcome.x, at), at), owner[at]).rank.minimum(outcome.rank[at])
         outcome.rank[at] = rank
         outcome.converged.logical_and_(outcome.rank < FEASIBLE_BELOW)
