@@ -62,7 +62,7 @@ def agreement(result, optima):
 
 def family(name, parameters, size, report):
     problem, table = getattr(catalog, name)(), as_table(parameters)
-    predictor = nnopt.train(problem, seconds=size.training_seconds)
+    predictor = nnopt.train(problem, nnopt.MultiHead(**size.training))
     optima, seconds = peers.ipopt(name).loop(table)
     works = {
         "cold `Local`": lambda: nnopt.solve(problem, nnopt.Local(), parameters=parameters),
@@ -188,7 +188,7 @@ def on_gpu(count, size):
     parameters, results = sample(problem, count), {}
     torch.set_num_threads(2)
     for device in ("cpu", "cuda"):
-        predictor = nnopt.train(problem, device=device, seconds=size.training_seconds)
+        predictor = nnopt.train(problem, nnopt.MultiHead(**size.training), device=device)
         for work, run in {
             "cold `Local`": lambda: nnopt.solve(problem, nnopt.Local(), parameters=parameters, device=device),
             "`predict`, refined": lambda: predictor.predict(parameters),

@@ -82,18 +82,16 @@ def main(config, size, report):
             }
 
         samples = {"prices": catalog.battery_prices(size.samples)} if name == "battery" else None
-        methods = [nnopt.MultiHead()] + [nnopt.CenterBoundary(samples=size.samples)] * (
+        methods = [nnopt.MultiHead(**size.training)] + [nnopt.CenterBoundary(samples=size.samples)] * (
             name in (*EXACT, "ibeam", "welded_beam")
         )
         for method in methods:
-            predictor, training = timed(
-                lambda: nnopt.train(problem, method, samples=samples, seconds=size.training_seconds)
-            )
+            predictor, training = timed(lambda: nnopt.train(problem, method, samples=samples))
             for refine in (False, True):
                 result, seconds = timed(lambda: predictor.predict(parameters, refine=refine), 3)
                 rows.append(row(type(method).__name__, refine, [result], seconds) | {"training": duration(training)})
                 if isinstance(method, nnopt.MultiHead) and not refine:
-                    count = math.ceil(result.evaluations.double().mean())
+                    count = math.ceil(result.evaluations.double()[solvable].mean())
         for refine in (False, True):
             results = control(problem, parameters, count, refine)
             rows.append(row(f"{count} fixed starts", refine, results, sum(result.seconds for result in results)))

@@ -41,7 +41,7 @@ def point(result):
 def wave(size, report):
     problem = catalog.tvp_wave()
     method = CenterBoundary((15, 10), ("tanh", "logistic"), size.samples, size.iterations, split=False)
-    predictor, heads = nnopt.train(problem, method), nnopt.train(problem, seconds=size.training_seconds)
+    predictor, heads = nnopt.train(problem, method), nnopt.train(problem, nnopt.MultiHead(**size.training))
     samples = sample(problem, 5)
     solved = nnopt.solve(problem, parameters=samples)
     rows = zip(as_table(samples), solved.x["x"].tolist(), solved.objective.tolist())

@@ -52,7 +52,8 @@ def test_importing_the_library_loads_nothing_heavy():
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
-def test_python_examples_run(page, tmp_path, monkeypatch):
+def test_python_examples_run(page, tmp_path, monkeypatch, clock):
+    clock.tick = 2e-3
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names := {})
     assert "nnopt" in names
@@ -69,8 +70,10 @@ def test_links_lead_somewhere(page):
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_notebooks_run(path, tmp_path):
     notebook = nbformat.read(path, 4)
+    steady_clock = "import itertools, time; time.perf_counter = itertools.count(0, 4e-3).__next__"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(steady_clock))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert all(cell.outputs for cell in notebook.cells if cell.cell_type == "code")
+    assert all(cell.outputs for cell in notebook.cells[1:] if cell.cell_type == "code")
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

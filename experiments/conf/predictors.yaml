@@ -2,5 +2,5 @@ defaults: [common, _self_]
 
 name: predictors
 sizes:
-  full: {rows: 10000, training_seconds: null, samples: 10000, families: null}
-  quick: {rows: 30, training_seconds: 2, samples: 100, families: [welded_beam, tvp_quadratic]}
+  full: {rows: 10000, training: {}, samples: 10000, families: null}
+  quick: {rows: 30, training: {steps: 200, labels: 100}, samples: 100, families: [welded_beam, tvp_quadratic]}
