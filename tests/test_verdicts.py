@@ -155,6 +155,11 @@ def test_but_not_an_excess_in_tiny_units():
     assert solve(problem).objective == 3
 
 
+def test_digits_that_end_in_zeros_by_chance_are_no_rounding():
+    problem = Problem(lambda x: {"g": x - 1}, variables={"x": (0, 2)}, minimize="x", limits={"g": (None, 0)})
+    assert not solve(problem, start={"x": [1 + 2.0**-30, 1 + 101 * 2.0**-40]}, budget=1).feasible.any()
+
+
 def test_an_equality_of_small_changes_to_large_constants():
     def model(dx, dy, shim):
         return {"f": dx**2 + dy**2, "miss": torch.hypot(310 + dx, 430 + dy) - math.hypot(310, 430) - shim}

@@ -92,9 +92,10 @@ def _cancelled(residuals: Tensor) -> Tensor:
     """The size of the terms that left these residuals, as far as their own digits show it.
 
     A difference of nearly equal numbers is a whole multiple of their last binary place, as 0.1 + 0.2 − 0.3 = 2⁻⁵⁴ is.
-    That needs no derivative, so it also covers constants and discrete variables.
+    That needs no derivative, so it also covers constants and permutations.
     """
     mantissa, exponent = torch.frexp(residuals.nan_to_num(0, 0, 0))
     digits = (mantissa * 2**53).long()
-    # Beyond this size, a round number such as 1/1024 would pass for a rounding error.
-    return torch.ldexp((digits & -digits).double(), exponent - 1).clamp(max=1e4)
+    # Digits may also end in zeros by chance, so only 2⁻⁷ of that size is credited: a slack of 35 last places at the
+    # default tolerance. Beyond the cap, a round number such as 2⁻³⁰ would pass for a rounding error.
+    return torch.ldexp((digits & -digits).double(), exponent - 8).clamp(max=100)
