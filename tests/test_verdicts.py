@@ -14,6 +14,10 @@ from experiments.generated import generate
 from experiments.references import gap, meets_limits
 from experiments.verdicts import FAULTS, WAYS, examine
 from nnopt import Problem, Real, Simulator, Status, solve
+from nnopt.problem.probe import open_gate
+from nnopt.solvers.loop import Loop
+from nnopt.solvers.optimality import confirm
+from nnopt.solvers.run import Gate, evaluating
 from tests.helpers import SOLVERS, rebuilt
 
 any_solver = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
@@ -204,6 +208,19 @@ def test_nor_part_of_the_way_along_a_narrow_valley(unit):
         Problem(model, variables={"x": Real(-1e9, 1e9, 4)}), nnopt.Cuckoo(iterations=20), budget=3000, seed=range(8)
     )
     assert (result.objective[result.status == Status.CONVERGED] <= 1e-9 * unit).all()
+
+
+def test_nor_at_a_maximum_along_an_equality():
+    def model(x):
+        return {"f": x[:, 1], "radius": x.square().sum(-1)}
+
+    problem = Problem(model, variables={"x": Real(-2, 2, 2)}, minimize="f", limits={"radius": (1, 1)})
+    with evaluating(problem, torch.device("cpu")) as evaluator:
+        x = torch.tensor([[0.0, 0], [1, -1]], dtype=torch.float64)
+        gate = Gate(evaluator, x[:0], torch.zeros(2, dtype=torch.int64))
+        open_gate(gate, x, samples_compete=False)
+        gate.claim(gate.everyone(), gate.best_rank, -x[1:] / 2)
+        assert Loop(gate, None, 0, 0).run(confirm(gate))[0].tolist() == [False, True]
 
 
 def gains(result):

@@ -7,7 +7,8 @@ that descent's multipliers λ (Nocedal and Wright, Numerical Optimization, theor
 
 What is left of them is measured as the objective that could still be gained: |λ·g|, and for each variable the lesser
 of r²/2H and |r| times the distance that it can go; along a narrow valley, Newton's rᵀH⁻¹r/2. Distances are the
-design's own (`Space.reach`), so a wide box makes nothing pass.
+design's own (`Space.reach`), so a wide box makes nothing pass. Exact derivatives must also show that the design is no
+saddle point or maximum along the limits that bind (their theorem 12.5).
 """
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from nnopt.problem.batches import take
 from nnopt.problem.gate import Gate
-from nnopt.solvers.gains import Optimum, Sensitivity, sensitivity
+from nnopt.solvers.gains import BINDING, Optimum, Sensitivity, sensitivity
 from nnopt.solvers.loop import Steps
 
 # The gain that is too small to matter is this share of the objective.
@@ -28,6 +29,8 @@ PLATEAU = 1e-12
 EXACT_ERROR, SAMPLED_ERROR = 1e-5, 1e-3
 # Steps for differences, as shares of the reach. At a kink the short one finds a slope that the long ones average away.
 SHORT_STEP, LONG_STEP = 1e-6, 1e-3
+# Beside the largest curvature: the weight ρ that holds a step to the binding limits, and a curvature that counts as 0.
+STIFFNESS, FLAT = 1e8, 1e-5
 
 
 def confirm(gate: Gate) -> Steps[tuple[Tensor, Sensitivity | None]]:
@@ -64,10 +67,28 @@ def _by_derivatives(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Ten
     hessian = hessian.nan_to_num(0, 0, 0)
     slack = (multipliers * found.residuals).abs().sum(0)
     held = _stationary(gate, x, found.objective, jacobian[0], residual, EXACT_ERROR * pull, hessian, slack)
+    held &= ~_curves_down(gate, x, found.residuals, jacobian, hessian)
     if gate.size > 1:
         return held, None
     whole = hessian[..., 0] if hessian.ndim == 3 else hessian[:, 0].diag()
     return held, Optimum(gate.evaluator.with_linear(jacobian)[..., 0], whole, multipliers[:, 0])
+
+
+def _curves_down(gate: Gate, x: Tensor, residuals: Tensor, jacobian: Tensor, hessian: Tensor) -> Tensor:
+    """Whether H + ρ AᵀA is indefinite for a large ρ, and the Jacobian A of the limits and bounds that bind."""
+    space, down = gate.space, torch.zeros_like(x[0], dtype=torch.bool)
+    at = (hessian.amin(0) < 0).nonzero()[:, 0] if hessian.ndim == 2 else torch.arange(len(down), device=x.device)
+    x, jacobian, hessian = take(x, at), gate.evaluator.with_linear(jacobian[..., at]), hessian[..., at].movedim(-1, 0)
+    reach = space.reach(x)[space.free]
+    matrix = (hessian.diag_embed() if hessian.ndim == 2 else hessian) * reach.T[:, None] * reach.T[..., None]
+    slopes = jacobian.nan_to_num(0, 0, 0) * reach
+    norms = slopes.square().sum(1).sqrt().clamp(min=1e-300)
+    matrix /= (matrix.abs().amax((1, 2)) + norms[0])[:, None, None]
+    binds = gate.limits.equality | (take(residuals, at) > -BINDING * norms[1:])
+    rows = (slopes[1:] * (binds / norms[1:])[:, None]).movedim(-1, 0)
+    bound = (x - space.low).minimum(space.high - x)[space.free] <= BINDING * reach
+    matrix.baddbmm_(rows.mT, rows, alpha=STIFFNESS).diagonal(dim1=1, dim2=2).add_(STIFFNESS * bound.T + FLAT)
+    return down.index_copy_(0, at, torch.linalg.cholesky_ex(matrix).info != 0)
 
 
 def _by_differences(gate: Gate, owner: Tensor, multipliers: Tensor) -> tuple[Tensor, Optimum | None]:
