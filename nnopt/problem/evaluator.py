@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from nnopt.problem.autodiff import differentiate, row_by_row
+from nnopt.problem.batches import columns
 from nnopt.problem.definition import Problem
 from nnopt.problem.guard import USE_SIMULATOR, Guard
 from nnopt.problem.limits import Limits, Shapes
 from nnopt.problem.simulation import Simulation
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.tracing import MAX_VARIABLES, Compiled, Recorder, input_elements
-from nnopt.problem.verdict import terms_of, undecided
+from nnopt.problem.verdict import in_question, terms_of, undecided
 
 # The most tensor elements that one call to the model may produce.
 PIECE = {"cpu": 2**24, "cuda": 2**29}
@@ -142,7 +143,8 @@ class Evaluator:
         """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""
         limits = self.traits.limits
         found = limits.judge(values.detach())
-        rows = undecided(limits, found).any(1).nonzero()[:, 0]
+        at = in_question(limits, found).nonzero()[:, 0]
+        rows = undecided(limits, columns(found, at)).any(1).nonzero()[:, 0] if len(at) else at
         if not len(rows) or not self.traits.order:
             return x.new_zeros(limits.count, x.shape[1])
         residuals, jacobian = limits.measure(values)[0][rows], x.new_zeros(limits.count, *leaf.shape)

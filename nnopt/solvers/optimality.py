@@ -78,16 +78,22 @@ def _curves_down(gate: Gate, x: Tensor, residuals: Tensor, jacobian: Tensor, hes
     """Whether H + ρ AᵀA is indefinite for a large ρ, and the Jacobian A of the limits and bounds that bind."""
     space, down = gate.space, torch.zeros_like(x[0], dtype=torch.bool)
     at = (hessian.amin(0) < 0).nonzero()[:, 0] if hessian.ndim == 2 else torch.arange(len(down), device=x.device)
-    x, jacobian, hessian = take(x, at), gate.evaluator.with_linear(jacobian[..., at]), hessian[..., at].movedim(-1, 0)
-    reach = space.reach(x)[space.free]
-    matrix = (hessian.diag_embed() if hessian.ndim == 2 else hessian) * reach.T[:, None] * reach.T[..., None]
-    slopes = jacobian.nan_to_num(0, 0, 0) * reach
-    norms = slopes.square().sum(1).sqrt().clamp(min=1e-300)
-    matrix /= (matrix.abs().amax((1, 2)) + norms[0])[:, None, None]
-    binds = gate.limits.equality | (take(residuals, at) > -BINDING * norms[1:])
-    rows = (slopes[1:] * (binds / norms[1:])[:, None]).movedim(-1, 0)
-    bound = (x - space.low).minimum(space.high - x)[space.free] <= BINDING * reach
-    matrix.baddbmm_(rows.mT, rows, alpha=STIFFNESS).diagonal(dim1=1, dim2=2).add_(STIFFNESS * bound.T + FLAT)
+    # From here on the batch comes first, as matrix products need.
+    x, residuals, hessian = take(x, at), take(residuals, at).T, hessian.movedim(-1, 0)[at]
+    reach = space.reach(x)[space.free].T.contiguous()
+    slopes = gate.evaluator.traits.slopes
+    rows = jacobian.movedim(-1, 0)[at].nan_to_num(0, 0, 0)
+    rows = rows if slopes is None else torch.cat([rows, slopes.expand(len(at), -1, -1)], 1)
+    rows = rows.contiguous().mul_(reach[:, None])
+    norms = torch.linalg.vector_norm(rows, dim=2).clamp(min=1e-300)
+    binds = gate.limits.equality.T | (residuals > -BINDING * norms[:, 1:])
+    rows = rows[:, 1:].mul_((binds * STIFFNESS**0.5 / norms[:, 1:])[..., None])
+    hessian = hessian * (reach.square() if hessian.ndim == 2 else reach[:, None] * reach[..., None])
+    size = hessian.flatten(1).abs().amax(1) + norms[:, 0]
+    matrix = rows.mT @ rows
+    diagonal = matrix.diagonal(dim1=1, dim2=2)
+    (diagonal if hessian.ndim == 2 else matrix).addcdiv_(hessian, size.view(-1, *[1] * (hessian.ndim - 1)))
+    diagonal += STIFFNESS * ((x - space.low).minimum(space.high - x)[space.free].T <= BINDING * reach) + FLAT
     return down.index_copy_(0, at, torch.linalg.cholesky_ex(matrix).info != 0)
 
 
