@@ -93,7 +93,8 @@ def _curves_down(gate: Gate, x: Tensor, residuals: Tensor, jacobian: Tensor, hes
     matrix = rows.mT @ rows
     diagonal = matrix.diagonal(dim1=1, dim2=2)
     (diagonal if hessian.ndim == 2 else matrix).addcdiv_(hessian, size.view(-1, *[1] * (hessian.ndim - 1)))
-    diagonal += STIFFNESS * ((x - space.low).minimum(space.high - x)[space.free].T <= BINDING * reach) + FLAT
+    room = (x - space.low).minimum(space.high - x)[space.free].T
+    diagonal += STIFFNESS * (room <= BINDING * reach) + FLAT
     return down.index_copy_(0, at, torch.linalg.cholesky_ex(matrix).info != 0)
 
 
