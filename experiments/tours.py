@@ -12,8 +12,8 @@ import nnopt
 from experiments.common import experiment, timed
 from experiments.references import INSTANCE_OPTIMA, gap
 from nnopt import catalog
-from nnopt.solvers.guides import FADING, PARTNERS
-from nnopt.solvers.orders import REVERSAL, RICH
+from nnopt.solvers.annealing.guides import FADING, PARTNERS
+from nnopt.solvers.annealing.permutations import REVERSAL, RICH
 
 # About the mix that our chains settle on for tours.
 KINDS, GUIDED = [*RICH, *[REVERSAL] * 7], 0.9

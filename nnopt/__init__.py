@@ -2,21 +2,26 @@
 
 from nnopt import catalog
 from nnopt.catalog import Truss
-from nnopt.prediction.center_boundary import CenterBoundary
-from nnopt.prediction.multi_head import MultiHead
+from nnopt.engine.checking import evaluate
+from nnopt.engine.found import Found
+from nnopt.engine.progress import Progress
+from nnopt.engine.result import Interrupted, Result
+from nnopt.engine.search import Search
+from nnopt.engine.status import Status
+from nnopt.model.simulator.outcomes import SimulatorError
+from nnopt.prediction.center_boundary.method import CenterBoundary
+from nnopt.prediction.multi_head.method import MultiHead
 from nnopt.prediction.predictor import Predictor
 from nnopt.prediction.report import Report
-from nnopt.prediction.training import train
+from nnopt.prediction.train import train
+from nnopt.prediction.training import Training
 from nnopt.problem.definition import Problem
-from nnopt.problem.outcomes import SimulatorError
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.variables import Choice, Integer, Permutation, Real
-from nnopt.solvers.annealing import Annealing
+from nnopt.solvers.annealing.method import Annealing
 from nnopt.solvers.cuckoo import Cuckoo
-from nnopt.solvers.local import Local
-from nnopt.solvers.loop import Progress
-from nnopt.solvers.policy import Policy
-from nnopt.solvers.result import Interrupted, Result, Status
+from nnopt.solvers.local.method import Local
+from nnopt.solvers.policy.method import Policy
 from nnopt.solvers.solve import solve
 
 __all__ = [
@@ -24,6 +29,7 @@ __all__ = [
     "CenterBoundary",
     "Choice",
     "Cuckoo",
+    "Found",
     "Integer",
     "Interrupted",
     "Local",
@@ -36,11 +42,14 @@ __all__ = [
     "Real",
     "Report",
     "Result",
+    "Search",
     "Simulator",
     "SimulatorError",
     "Status",
+    "Training",
     "Truss",
     "catalog",
+    "evaluate",
     "solve",
     "train",
 ]

@@ -1,13 +1,18 @@
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import nnopt
-from nnopt import Problem, Real, Simulator
+from nnopt import Problem, Real, Search, Simulator
 from nnopt.catalog.combinatorial import Tour
+from nnopt.engine.starting import evaluate_start
+from nnopt.model.budget import Allowance, Budget
+from nnopt.model.connection import connect
+from nnopt.model.probing import Survey
 
 ROOT = Path(__file__).parent.parent
 BOX = {"x": (-2, 2), "y": (-2, 2)}
@@ -108,3 +113,14 @@ def circle(linear):
         limits={"level": ("size", "size")},
         linear=["level"] * linear,
     )
+
+
+@contextmanager
+def opened(problem, first):
+    """A search whose instances have evaluated these designs (D, N), for testing a mechanism by itself."""
+    cpu, count = torch.device("cpu"), first.shape[1]
+    with connect(problem, cpu) as connection:
+        seeds = torch.zeros(count, dtype=torch.int64)
+        model = connection.probe(Survey(first, first[:0], seeds, Allowance())).model
+        evaluate_start(search := Search(model, first[:0], seeds, Budget(Allowance(), count, cpu), first))
+        yield search

@@ -65,7 +65,7 @@ def test_every_config_composes_and_builds(option):
     else:
         kinds = {
             "problem": nnopt.Problem,
-            "solver": nnopt.solvers.solve.Solver | None,
+            "solver": nnopt.Policy | nnopt.Annealing | nnopt.Cuckoo | nnopt.Local | None,
             "method": nnopt.MultiHead | nnopt.CenterBoundary,
         }
         assert isinstance(build(node, group), kinds[group])

@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import nnopt
-from nnopt.problem.probe import open_gate
-from nnopt.solvers.run import Gate, evaluating
+from tests.helpers import opened
 
 FORMULAS = {
     "arithmetic": lambda x, y: (2 - x) * y / (1 + x) - 3 / y + (-x) ** 3 + x**-2 + y**1.7 + 2**x + 0 * x,
@@ -36,10 +35,8 @@ def expansions(formula, limits):
     )
     generator = torch.Generator().manual_seed(1)
     x, weights = (0.2 + 0.8 * torch.rand(rows, 5, generator=generator, dtype=torch.float64) for rows in (2, 1 + limits))
-    with evaluating(problem, torch.device("cpu")) as evaluator:
-        gate = Gate(evaluator, x[:0], torch.zeros(5, dtype=torch.int64))
-        open_gate(gate, x)
-        _, jacobian, hessian = gate.expand(x, None, weights)
+    with opened(problem, x) as search:
+        _, jacobian, hessian = search.expand(x, None, weights)
 
     def stacked(v):
         return torch.cat([value.flatten() for value in functions(v[None]).values()])
@@ -48,7 +45,7 @@ def expansions(formula, limits):
         torch.testing.assert_close(jacobian[..., column], torch.func.jacrev(stacked)(x[:, column]))
         expected = torch.func.jacrev(torch.func.jacrev(stacked))(x[:, column])
         torch.testing.assert_close(hessian[..., column], (weights[:, column, None, None] * expected).sum(0))
-    return evaluator.compiled is not None
+    return not search.model.needs_autograd
 
 
 @pytest.mark.parametrize("name", FORMULAS)

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 import nnopt
 from experiments.references import sample
 from nnopt import catalog
-from nnopt.problem.guard import ESCAPES, function_name
+from nnopt.model.torch.guard import ESCAPES, function_name
 from tests.helpers import grid_tour
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")

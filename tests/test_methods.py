@@ -12,17 +12,15 @@ from experiments import peers
 from experiments.cec2006 import best_known, g_problem
 from experiments.references import OPTIMA, as_table, gap, sample
 from nnopt import Annealing, Choice, Cuckoo, Integer, Local, Permutation, Policy, Problem, catalog, solve
-from nnopt.problem.probe import open_gate
-from nnopt.solvers.chains import Chains
+from nnopt.engine.streams import Streams
+from nnopt.solvers.annealing.chains import Chains
+from nnopt.solvers.annealing.moves import Moves
+from nnopt.solvers.annealing.steering import temperature_for
 from nnopt.solvers.cuckoo import levy
-from nnopt.solvers.moves import Moves
-from nnopt.solvers.policy import Network
-from nnopt.solvers.run import Gate, evaluating
-from nnopt.solvers.steering import temperature_for
-from nnopt.solvers.streams import Streams
-from tests.helpers import Spy
+from nnopt.solvers.policy.network import Network
+from tests.helpers import Spy, opened
 
-CPU, SEEDS = torch.device("cpu"), list(range(25))
+SEEDS = list(range(25))
 
 
 def streams(count=1):
@@ -132,14 +130,10 @@ def test_cuckoo_reaches_its_published_result():
 def test_metropolis_acceptance_and_rejection_of_the_infeasible():
     def accepted(limits):
         problem = Problem(lambda bit: 2 * bit, variables={"bit": Integer(0, 1)}, limits=limits)
-        with evaluating(problem, CPU) as evaluator:
-            gate, x = (
-                Gate(evaluator, torch.zeros(0, 1).double(), torch.tensor([0])),
-                torch.zeros(1, 20_000, 1).double(),
-            )
-            open_gate(gate, x[:, 0])
-            chains = Chains(gate, x, Moves(gate.space, False, 0.5), 1, streams())
-            chains.advance(torch.tensor([1.5]).double())
+        x = torch.zeros(1, 20_000, 1).double()
+        with opened(problem, x[:, 0]) as search:
+            chains = Chains(search, x, Moves(search.space, False, 0.5), streams(), eager=False)
+            chains.advance(torch.tensor([1.5]).double(), 1)
             return float(chains.x.mean())
 
     assert accepted({}) == pytest.approx(math.exp(-2 / 1.5), abs=0.01) and accepted({"bit": (None, 0.5)}) == 0

@@ -4,15 +4,13 @@ import pytest
 import torch
 
 from nnopt import Annealing, Integer, Permutation, Problem, Simulator, solve
-from nnopt.problem.probe import open_gate
-from nnopt.solvers.chains import Chains
-from nnopt.solvers.crossing import ROUNDS, graft
-from nnopt.solvers.guides import LOTS, PARTNERS, Mix, Partners
-from nnopt.solvers.moves import Moves
-from nnopt.solvers.orders import Orders
-from nnopt.solvers.run import Gate, evaluating
-from nnopt.solvers.streams import Streams
-from tests.helpers import Spy, grid_tour
+from nnopt.engine.streams import Streams
+from nnopt.solvers.annealing.chains import Chains
+from nnopt.solvers.annealing.crossing import ROUNDS, graft
+from nnopt.solvers.annealing.guides import LOTS, PARTNERS, Mix, Partners
+from nnopt.solvers.annealing.moves import Moves
+from nnopt.solvers.annealing.permutations import Permuting
+from tests.helpers import Spy, grid_tour, opened
 
 CPU = torch.device("cpu")
 
@@ -49,7 +47,7 @@ def test_moves_are_swaps_reversals_and_shifts():
 
     def neighbors(rich):
         return set(
-            map(tuple, as_lists(Orders(size, rich, CPU)(torch.arange(size).view(-1, 1, 1), (30_000, 1), streams())))
+            map(tuple, as_lists(Permuting(size, rich, CPU)(torch.arange(size).view(-1, 1, 1), (30_000, 1), streams())))
         )
 
     assert neighbors(False) == swaps and neighbors(True) == (swaps | reversals | shifts) - {tuple(base)}
@@ -74,7 +72,7 @@ def test_the_mix_follows_success_but_keeps_every_kind():
 
 
 def test_the_effects_of_combined_moves_add_up_on_a_tour():
-    length, random, orders = grid_tour(10).model, streams(5), Orders(100, True, CPU)
+    length, random, orders = grid_tour(10).model, streams(5), Permuting(100, True, CPU)
     x = random.uniform(100, 40).argsort(0)
     neighbors = orders(x, (32, 40), random)
     combined, kept = orders.combine(x, random.uniform(32, 40) < 0.7, 32)
@@ -88,16 +86,15 @@ def test_the_effects_of_combined_moves_add_up_on_a_tour():
 def test_a_cold_chain_never_rises_when_moves_interact():
     weights = torch.linspace(-1, 1, 64).double()
     problem = Problem(lambda order: (order.double() @ weights).sin(), variables={"order": Permutation(64)})
-    with evaluating(problem, CPU) as evaluator:
-        gate, random = Gate(evaluator, torch.zeros(0, 1).double(), torch.tensor([0])), streams()
-        x = random.uniform(64, 50).argsort(0).double()
-        open_gate(gate, x[:, 0])
-        chains = Chains(gate, x, Moves(gate.space, True, 0.5), 64, random, eager=True)
+    random = streams()
+    x = random.uniform(64, 50).argsort(0).double()
+    with opened(problem, x[:, 0]) as search:
+        chains = Chains(search, x, Moves(search.space, True, 0.5), random, eager=True)
         for _ in range(20):
-            before = chains.rank
-            chains.advance(x.new_zeros(1))
-            assert (chains.rank <= before + 1e-8).all()
-            torch.testing.assert_close(chains.rank[:, 0], problem.model(chains.x[..., 0].T))
+            before = chains.key
+            chains.advance(x.new_zeros(1), 64)
+            assert (chains.key <= before + 1e-8).all()
+            torch.testing.assert_close(chains.key[:, 0], problem.model(chains.x[..., 0].T))
 
 
 def test_grafts_take_any_of_the_places_where_two_tours_differ():

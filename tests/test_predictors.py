@@ -10,7 +10,7 @@ import torch
 import nnopt
 from experiments.references import gap, quadratic_optimum, sample
 from nnopt import CenterBoundary, MultiHead, Predictor, Problem, Real, catalog, train
-from nnopt.prediction.center_boundary import normal_equations
+from nnopt.prediction.center_boundary.levenberg_marquardt import normal_equations
 from nnopt.prediction.networks import forward, fresh_layers
 from tests.helpers import Spy, circle, rebuilt, two_wells
 

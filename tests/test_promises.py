@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import nnopt
 from nnopt import Status
-from nnopt.problem import evaluator
+from nnopt.problem import devices
 from tests.helpers import SOLVERS, Spy, mixed_sizes, rebuilt
 
 METHODS = {
@@ -131,7 +131,7 @@ def test_empty_batch(spied):
 
 def test_chunks_give_the_same_answers(spied, monkeypatch):
     whole = spied[1](BATCH)
-    monkeypatch.setitem(evaluator.PIECE, "cpu", 2000)
+    monkeypatch.setitem(devices.PIECE, "cpu", 2000)
     spied[0].calls.clear()
     chunked = spied[1](BATCH)
     check_promises(spied[0], chunked)

@@ -11,7 +11,7 @@ import pytest
 import nnopt
 from experiments.references import gap
 from nnopt import Predictor, solve
-from nnopt.problem.journal import Journal
+from nnopt.model.simulator.journal import Journal
 from tests import released
 from tests.helpers import ROOT, limited, recording, two_wells
 

@@ -14,11 +14,9 @@ from experiments.generated import generate
 from experiments.references import gap, meets_limits
 from experiments.verdicts import FAULTS, WAYS, examine
 from nnopt import Problem, Real, Simulator, Status, solve
-from nnopt.problem.probe import open_gate
-from nnopt.solvers.loop import Loop
-from nnopt.solvers.optimality import confirm
-from nnopt.solvers.run import Gate, evaluating
-from tests.helpers import SOLVERS, rebuilt
+from nnopt.engine.loop import Loop
+from nnopt.engine.optimality import confirm
+from tests.helpers import SOLVERS, opened, rebuilt
 
 any_solver = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
 
@@ -215,12 +213,10 @@ def test_nor_at_a_maximum_along_an_equality():
         return {"f": x[:, 1], "radius": x.square().sum(-1)}
 
     problem = Problem(model, variables={"x": Real(-2, 2, 2)}, minimize="f", limits={"radius": (1, 1)})
-    with evaluating(problem, torch.device("cpu")) as evaluator:
-        x = torch.tensor([[0.0, 0], [1, -1]], dtype=torch.float64)
-        gate = Gate(evaluator, x[:0], torch.zeros(2, dtype=torch.int64))
-        open_gate(gate, x, samples_compete=False)
-        gate.claim(gate.everyone(), gate.best_rank, -x[1:] / 2)
-        assert Loop(gate, None, 0, 0).run(confirm(gate))[0].tolist() == [False, True]
+    x = torch.tensor([[0.0, 0], [1, -1]], dtype=torch.float64)
+    with opened(problem, x) as search:
+        search.claims.note_descents(search.everyone(), search.incumbent.key, -x[1:] / 2, x[0].bool())
+        assert Loop(search, None, 0).run(confirm(search), math.inf)[0].tolist() == [False, True]
 
 
 def gains(result):

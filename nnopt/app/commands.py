@@ -18,8 +18,8 @@ from nnopt.app import plots
 from nnopt.app.loading import build, equipped
 from nnopt.app.monitor import Monitor
 from nnopt.app.tables import Table, read_table, write_designs
+from nnopt.engine.result import plain
 from nnopt.files import replacing
-from nnopt.solvers.result import plain
 
 # What a sweeper should minimize, and whether every answer is feasible.
 Verdict = tuple[float, bool]

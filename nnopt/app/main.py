@@ -18,8 +18,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nnopt.app.commands import COMMANDS, PATHS, Run
 from nnopt.app.errors import explain
+from nnopt.engine.summary import printable
 from nnopt.problem.checks import unknown
-from nnopt.solvers.summary import printable
 
 NOT_FEASIBLE, ERROR, INTERRUPTED = 3, 1, 130
 # Settings under these keys need no `+`: their names and defaults live in the library, not in conf/.

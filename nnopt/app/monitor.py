@@ -15,8 +15,8 @@ from torch.utils.tensorboard.summary import hparams
 from torch.utils.tensorboard.writer import SummaryWriter
 
 from nnopt.app.plots import Scatter
+from nnopt.engine.progress import Progress
 from nnopt.files import replacing
-from nnopt.solvers.loop import Progress
 
 # Logging may take this share of the run's time, beyond the first steps.
 OVERHEAD, ALWAYS = 0.15, 50

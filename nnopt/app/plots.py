@@ -13,10 +13,10 @@ from torch import Tensor
 
 from nnopt.catalog.combinatorial import Tour
 from nnopt.catalog.truss_analysis import Truss
+from nnopt.engine.progress import Progress
+from nnopt.engine.result import Result
+from nnopt.engine.summary import printable
 from nnopt.prediction.predictor import Predictor
-from nnopt.solvers.loop import Progress
-from nnopt.solvers.result import Result
-from nnopt.solvers.summary import printable
 
 POINTS = 3000
 PANELS = 6

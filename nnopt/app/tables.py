@@ -6,16 +6,16 @@ import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from nnopt.engine.result import Result
 from nnopt.files import replacing
 from nnopt.problem.checks import Array
 from nnopt.problem.space import column_names
 from nnopt.problem.table import has_labels, match_columns, read_cells, read_labels
 from nnopt.problem.variables import Real
-from nnopt.solvers.result import Result
 
 MAX_BYTES = 2**28
 HEADER_WITHIN = 50
@@ -151,32 +151,12 @@ def _as_text(cell: str) -> str:
 
 def write_designs(path: Path, result: Result, table: Table | None, extrapolated: bool) -> None:
     """The table's other columns, then parameters, variables, outputs, `feasible` and `status`."""
-    count, labels = len(result.objective) if result.batched else 1, result.labels
-    named: dict[str, Any] = result.parameters | result.x | result.outputs
-    named |= {f"{name}_standard_error": error for name, error in result.standard_errors.items()}
-    named |= {
-        name: np.vectorize(lambda label: _as_text(str(label)), otypes=[object])(chosen)
-        for name, chosen in labels.items()
-    }
-    marks = ({"extrapolated": result.extrapolated} if extrapolated else {}) | {"feasible": result.feasible}
-    columns: list[tuple[str, Any]] = []
-    for name, value in [
-        *((f"{n}_value" if n in (*marks, "status") else n, v) for n, v in named.items()),
-        *marks.items(),
-    ]:
-        array = value if isinstance(value, np.ndarray) else value.cpu().numpy()
-        titles = column_names(name, array.shape[result.batched :])
-        columns += zip(titles, array.reshape(count, len(titles)).T)
-    columns.append(
-        (
-            "status",
-            np.array([status.name for status in result.status] if result.batched else [result.status.name]),
-        )
-    )
-    taken = {title for title, _ in columns}
-    extras = [
-        (f"input_{title}" if title in taken else title, cells) for title, cells in (table.extras if table else [])
-    ]
+    own = result.columns(extrapolated)
+    for title, cells in own.items():
+        if cells.dtype == object:  # the labels of parts
+            own[title] = np.array([_as_text(str(label)) for label in cells], dtype=object)
+    columns, count = list(own.items()), len(own["status"])
+    extras = [(f"input_{title}" if title in own else title, cells) for title, cells in (table.extras if table else [])]
     with (
         replacing(path) as temporary,
         temporary.open("w", encoding="utf-8", errors=UNDECODED, newline="") as file,

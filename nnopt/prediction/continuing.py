@@ -2,36 +2,31 @@
 
 import torch
 
-from nnopt.prediction.labels import Labeler
-from nnopt.prediction.networks import Networks, forward
+from nnopt.prediction.networks import Network
 from nnopt.prediction.soap import Soap
+from nnopt.prediction.training import Training
 
 STEPS, BATCH, RATE = 400, 256, 3e-3
+TIME_SHARE = 0.7  # of the training, by which imitating must end
 
 
-def carried_over(labeler: Labeler, init: Networks) -> Networks:
-    """A copy that gives the same designs, with the labeler's range as its own.
+def carried_over(training: Training, old: Network) -> Network:
+    """A copy that gives the same designs, with the training's range as its own.
 
     If one range is scaled by its logarithm and the other is not, no change of the first layer does that exactly. The
     copy then learns to imitate the original, which takes no calls to the model.
     """
-    networks = init.on(labeler.domain)
-    if not init.domain.scaled_otherwise(labeler.domain).any():
-        return networks
-    for layers, original in zip(networks.stacks, init.stacks):
-        optimizer = Soap(layers)
-        for step in range(STEPS):
-            if labeler.allowance.deadline < torch.inf and labeler.spent() > 0.7:
-                break
-            parameters = labeler.draw(BATCH)
-            wanted = forward(
-                original, init.activations, init.inputs(parameters.clamp(init.domain.low, init.domain.high))
-            )
-            with torch.enable_grad():
-                trained = [
-                    (weight.detach().requires_grad_(), bias.detach().requires_grad_()) for weight, bias in layers
-                ]
-                loss = (forward(trained, init.activations, networks.inputs(parameters)) - wanted).square().mean()
-                gradients = torch.autograd.grad(loss, [tensor for layer in trained for tensor in layer])
-            optimizer.step(gradients, RATE * (1 - step / STEPS))
-    return networks
+    network = old.on(training.domain)
+    if not old.domain.scaled_otherwise(training.domain).any():
+        return network
+    optimizer = Soap(network.blocks)
+    for step in range(STEPS):
+        if training.budget.timed and training.progress > TIME_SHARE:
+            break
+        parameters = training.sampler.draw(BATCH)
+        wanted = old(parameters.clamp(old.domain.low, old.domain.high))
+        with torch.enable_grad():
+            learning = network.learning()
+            gradients = learning.gradients((learning(parameters) - wanted).square().mean())
+        optimizer.step(gradients, RATE * (1 - step / STEPS))
+    return network

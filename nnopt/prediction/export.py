@@ -15,24 +15,24 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from nnopt.engine.search import Search
 from nnopt.files import replacing
-from nnopt.prediction.networks import Networks
+from nnopt.model.budget import Allowance, Budget
+from nnopt.model.connection import connect
+from nnopt.model.torch.guard import function_name
+from nnopt.model.torch.model import TorchModel
+from nnopt.model.torch.tracing import RULES
+from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
-from nnopt.problem.evaluator import Evaluator
-from nnopt.problem.gate import Gate
-from nnopt.problem.guard import function_name
-from nnopt.problem.limits import FEASIBLE_BELOW, Limits
-from nnopt.problem.slopes import linearize
-from nnopt.problem.tracing import RULES
+from nnopt.problem.limits import Limits
+from nnopt.problem.space import Space
 from nnopt.problem.verdict import verdict
-from nnopt.solvers.run import evaluating
 
-# The shares of a head's retreat at which the graph tries a design. If none is feasible, it gives the first.
-RETREATS = torch.tensor([1.0, 0.2, 0.0], dtype=torch.float32, device="cpu")[:, None, None]
 MAX_EQUALITIES, EQUALITY_ROUNDS = 6, 3
 UNFIT = torch.tensor(1e300, dtype=torch.float64, device="cpu")
 ARITHMETIC = {*RULES, "clamp", "clamp_min", "clamp_max", "clip", "iadd", "isub", "imul", "itruediv", "masked_fill"}
+TYPICAL = 8  # cases at which the limits' slopes are taken
 CHECKED = 2000  # random cases on which the runtime is compared with the model
 # The graph allows this share of the tolerance. The rest is for the runtime, which rounds differently.
 CAUTION = 0.9
@@ -53,82 +53,81 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError("exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder") from error
-    device, old = torch.device("cpu"), saved.traits.limits
-    networks = saved.networks.to(device)
-    with device, evaluating(problem, device) as evaluator:
-        space, domain, limits = evaluator.space, networks.domain, Limits(problem, old.outputs, device)
-        limits.calibrate(old.typical.cpu(), old.spread)
-        linear = None if saved.traits.slopes is None else saved.traits.slopes.cpu()
-        evaluator.traits = replace(saved.traits, limits=limits, slopes=linear, order=min(saved.traits.order, 1))
+    device, old = torch.device("cpu"), saved.facts
+    proposer = saved.proposer.to(device)
+    with device, connect(problem, device) as connection:
+        space, domain = problem.spaces(device)[0], proposer.domain
+        limits = Limits(problem, old.limits.outputs, device).calibrated(old.limits.typical.cpu(), old.limits.spread)
+        linear = None if old.slopes is None else old.slopes.cpu()
+        model = connection.knowing(replace(old, limits=limits, slopes=linear, derivatives=min(old.derivatives, 1)))
         shares = torch.rand(len(domain.low), CHECKED, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
 
-        slopes, constant = _equality_slopes(evaluator, networks, example[:8].T)
-
-        def verified(parameters: Tensor) -> tuple[Tensor, ...]:
-            """The best of every head's design and of points along its retreat, all in one call of the model.
-
-            After `x` and `feasible` come its codes and values, which are only for checking the graph.
-            """
-            outputs = networks.by_head(parameters.clamp(domain.low, domain.high))
-            unit = outputs[: space.size]
-            if networks.retreats:
-                unit = torch.addcmul(unit[:, None], outputs[space.size : 2 * space.size, None], RETREATS).flatten(1, 2)
-            count = unit.shape[1]
-            tiled = parameters.repeat(1, count)
-            x = networks.designs(space, unit.flatten(1), tiled)
-            with _DoubleScalars():
-                if slopes is not None:
-                    for _ in range(EQUALITY_ROUNDS):
-                        x = _onto_equalities(evaluator, slopes, x, tiled)
-                inputs, found = evaluator.named(x, tiled)
-                values = limits.stack(inputs | found)
-                score = _score(limits, values, constant @ x.abs())
-            lowest, best = score.unflatten(0, (count, -1)).min(0)
-            codes, values = (
-                part.unflatten(1, (count, -1)).gather(1, best.expand(part.shape[0], 1, -1))[:, 0]
-                for part in (x, values)
-            )
-            return _as_values(evaluator, codes), lowest < UNFIT, codes, values
-
         def candidates(parameters: Tensor) -> tuple[Tensor]:
-            designs = _as_values(evaluator, networks.proposals(space, parameters))
-            return (designs.unflatten(0, (networks.heads, -1)).transpose(0, 1),)
+            designs = _as_values(space, proposer.proposals(space, parameters))
+            return (designs.unflatten(0, (proposer.heads, -1)).transpose(0, 1),)
 
-        model, obstacle = None, "a simulator"
-        if not evaluator.simulation:
+        graph, obstacle = None, "a simulator"
+        if isinstance(model, TorchModel):
+            verified = _verified(model, proposer, example[:TYPICAL].T)
             try:
-                model, share = _checked(
-                    _convert(verified, example, ["x", "feasible", "codes", "values"]), evaluator, example
+                graph, share = _checked(
+                    _convert(verified, example, ["x", "feasible", "codes", "values"]), model, example
                 )
             except Exception as error:  # the exporter and the runtime raise many kinds
-                obstacle = (
-                    f"one that ONNX cannot express ({str(error.__cause__ or error).strip().splitlines()[0][:200]})"
-                )
-        if model is None:
-            model, share = _convert(candidates, example, ["candidates"]), 0.0
-            _check_candidates(model, example, candidates(example.T)[0])
+                cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
+                obstacle = f"one that ONNX cannot express ({cause})"
+        if graph is None:
+            graph, share = _convert(candidates, example, ["candidates"]), 0.0
+            _check_candidates(graph, example, candidates(example.T)[0])
             note = f"It gives only the raw, unverified `candidates`, because the model is {obstacle}."
         else:
             note = f"It gives `x`, and the model's verdict `feasible`, true for {share:.0%} of random cases."
-        model.doc_string = note
+        graph.doc_string = note
         with replacing(path) as temporary:
-            temporary.write_bytes(model.SerializeToString())
+            temporary.write_bytes(graph.SerializeToString())
         if share < 0.5:
             warnings.warn(f"{path}: {note}", stacklevel=3)
         return note
 
 
-def _equality_slopes(evaluator: Evaluator, networks: Networks, parameters: Tensor) -> tuple[Tensor | None, Tensor]:
+def _verified(model: TorchModel, proposer: Proposer, typical: Tensor) -> Callable[[Tensor], tuple[Tensor, ...]]:
+    """The graph's function: the best of the proposer's designs, all judged in one call of the model.
+
+    After `x` and `feasible` it gives that design's codes and values, which are only for checking the graph.
+    """
+    space, limits, domain = model.space, model.facts.limits, proposer.domain
+    slopes, constant = _equality_slopes(model, proposer, typical)
+
+    def verified(parameters: Tensor) -> tuple[Tensor, ...]:
+        x, count = proposer.exported(space, parameters.clamp(domain.low, domain.high), parameters)
+        tiled = parameters.repeat(1, count)
+        with _DoubleScalars():
+            if slopes is not None:
+                for _ in range(EQUALITY_ROUNDS):
+                    x = _onto_equalities(model, slopes, x, tiled)
+            values = model.call(x, tiled)
+            score = _score(limits, values, constant @ x.abs())
+        lowest, best = score.unflatten(0, (count, -1)).min(0)
+        codes, values = (
+            part.unflatten(1, (count, -1)).gather(1, best.expand(part.shape[0], 1, -1))[:, 0] for part in (x, values)
+        )
+        return _as_values(space, codes), lowest < UNFIT, codes, values
+
+    return verified
+
+
+def _equality_slopes(model: TorchModel, proposer: Proposer, parameters: Tensor) -> tuple[Tensor | None, Tensor]:
     """The equalities' Jacobian (E, D) at typical designs, if there are few enough to repair in the graph.
 
     Also the magnitudes (M, D) of the slopes of the limits that are linear, and 0 for the rest.
     """
-    limits, space = evaluator.traits.limits, evaluator.space
-    if not evaluator.traits.order or not len(space.free) or not limits.count:
+    limits, space = model.facts.limits, model.space
+    if not model.facts.derivatives or not len(space.free) or not limits.count:
         return None, parameters.new_zeros(limits.count, space.size)
-    gate = Gate(evaluator, parameters, torch.zeros(parameters.shape[1], dtype=torch.int64))
-    jacobian = linearize(gate, networks.proposals(space, parameters), None)[1][1:]
+    budget = Budget(Allowance(), parameters.shape[1], model.device)
+    search = Search(model, parameters, torch.zeros_like(budget.evaluations), budget)
+    jacobian = search.linearize(proposer.proposals(space, parameters), None)[1][1:]
     linear = torch.isclose(jacobian, jacobian[..., :1], rtol=1e-9, atol=0).all((1, 2))
     constant = space.widened(jacobian[..., 0].abs().where(linear[:, None], 0))
     if not 0 < limits.equality.sum() <= MAX_EQUALITIES:
@@ -136,11 +135,10 @@ def _equality_slopes(evaluator: Evaluator, networks: Networks, parameters: Tenso
     return space.widened(jacobian[limits.equality[:, 0]].nanmean(2)), constant
 
 
-def _onto_equalities(evaluator: Evaluator, slopes: Tensor, x: Tensor, parameters: Tensor) -> Tensor:
+def _onto_equalities(model: TorchModel, slopes: Tensor, x: Tensor, parameters: Tensor) -> Tensor:
     """One step that is exact for linear equalities. Each variable moves in proportion to the room that it has."""
-    limits, space = evaluator.traits.limits, evaluator.space
-    inputs, outputs = evaluator.named(x, parameters)
-    residuals, _ = limits.measure(limits.stack(inputs | outputs))
+    limits, space = model.facts.limits, model.space
+    residuals, _ = limits.measure(model.call(x, parameters))
     room = ((x - space.low) * (space.high - x) / space.width.clamp(min=1e-30) + 1e-9 * space.width).sqrt()
     rows = [
         (slope[:, None] * room, residuals[i])
@@ -194,11 +192,11 @@ def _as_double(value: Any, always: bool) -> Any:
     )
 
 
-def _as_values(evaluator: Evaluator, codes: Tensor) -> Tensor:
+def _as_values(space: Space, codes: Tensor) -> Tensor:
     """(n, D) in declaration order, with each Choice as its number or row of numbers."""
-    if not evaluator.space.tables:
+    if not space.tables:
         return codes.T
-    values = evaluator.space.decode(codes).values()
+    values = space.decode(codes).values()
     return torch.cat([value.double().reshape(codes.shape[1], math.prod(value.shape[1:])) for value in values], 1)
 
 
@@ -240,28 +238,28 @@ def _run(model: Any, parameters: Tensor) -> list[Tensor]:
     return [torch.from_numpy(output) for output in session.run(None, {"parameters": parameters.numpy()})]
 
 
-def _checked(model: Any, evaluator: Evaluator, parameters: Tensor) -> tuple[Any, float]:
-    """The model without its checking outputs, and its feasible share, once the user's model has confirmed it.
+def _checked(graph: Any, model: TorchModel, parameters: Tensor) -> tuple[Any, float]:
+    """The graph without its checking outputs, and its feasible share, once the user's model has confirmed it.
 
     At the designs that ONNX Runtime itself gives, no verdict may be false, and no limited value off by the tolerance.
     """
     import onnx
 
-    limits, (x, _, codes, values) = evaluator.traits.limits, _run(model, parameters)
-    true_values, terms = evaluator.measured(codes, parameters.T)
+    limits, (x, _, codes, values) = model.facts.limits, _run(graph, parameters)
+    true_values, _, terms = model.measured(codes, parameters.T)
     truth = verdict(limits, limits.judge(true_values), terms)
     error = (limits.measure(values)[0] - truth.residuals).abs()
     allowed = (1 - CAUTION) * limits.tolerance * limits.judge(true_values).scale + 1e-13 * truth.residuals.abs()
     other_objective = ~torch.isclose(values, true_values, rtol=1e-6, atol=1e-9 * limits.spread)[limits.objective_row]
-    del model.graph.output[2:]
-    model = onnx.utils.Extractor(model).extract_model(["parameters"], ["x", "feasible"])
-    final_x, feasible = _run(model, parameters)
+    del graph.graph.output[2:]
+    graph = onnx.utils.Extractor(graph).extract_model(["parameters"], ["x", "feasible"])
+    final_x, feasible = _run(graph, parameters)
     wrong = (error > allowed + 1e-14 * limits.typical[limits.value_rows, None]).any(0) | other_objective
-    if (feasible & (truth.rank >= FEASIBLE_BELOW)).any() or (wrong & (truth.rank < math.inf)).any():
+    if (feasible & ~truth.feasible).any() or (wrong & truth.defined).any():
         raise RuntimeError("ONNX Runtime computes other values than the model")
     if not torch.allclose(x, final_x, rtol=1e-12, atol=0, equal_nan=True):
         raise RuntimeError("ONNX Runtime does not repeat its own designs")
-    return model, float(feasible.double().mean())
+    return graph, float(feasible.double().mean())
 
 
 def _check_candidates(model: Any, parameters: Tensor, expected: Tensor) -> None:

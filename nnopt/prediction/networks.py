@@ -1,19 +1,21 @@
-"""The networks that map parameters to candidate designs, whichever method trained them."""
+"""A network from parameters (P, n) to outputs (O, n), in float32: our own perceptron, or a user's module."""
 
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nnopt.problem.space import WIDE_RATIO, Space
+from nnopt.prediction.domain import Domain
+from nnopt.prediction.modules import Body
+from nnopt.problem.devices import BLOCK
 
-Layers = list[tuple[Tensor, Tensor]]  # weight (out, in) and bias (out, 1), in float32
+Layers = list[tuple[Tensor, Tensor]]  # weight (out, in) and bias (out, 1)
 
-BLOCK = 1024  # instances whose hidden layers fit in the cache
+USUAL_WIDTH = 256  # of two layers that are alive at once, for cutting a batch into blocks
+BIAS_SIZE = 0.2  # of a new layer
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -27,12 +29,10 @@ def fresh_layers(sizes: Sequence[int], generator: torch.Generator) -> Layers:
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
 
-    return [
-        (normal(wide, narrow) / math.sqrt(narrow), 0.2 * normal(wide, 1)) for narrow, wide in itertools.pairwise(sizes)
-    ]
+    return [(normal(out, ins) / math.sqrt(ins), BIAS_SIZE * normal(out, 1)) for ins, out in itertools.pairwise(sizes)]
 
 
-def axis_waves(count: int, frequencies: Sequence[float], device: torch.device) -> Tensor:
+def fourier_features(count: int, frequencies: Sequence[float], device: torch.device) -> Tensor:
     """Rows of frequencies and a phase, (K, P + 1): a sine and a cosine of each scaled parameter."""
     rows = torch.cat([frequency * torch.eye(count, dtype=torch.float32, device=device) for frequency in frequencies])
     return torch.cat([torch.nn.functional.pad(rows, (0, 1), value=phase) for phase in (0, math.pi / 2)])
@@ -49,140 +49,101 @@ def forward(layers: Layers, activations: Sequence[str], signal: Tensor) -> Tenso
     return torch.addmm(layers[-1][1], layers[-1][0], hidden(layers, activations, signal))
 
 
-class Domain(NamedTuple):
-    """The range of parameters that was trained on. Each field is (P, 1)."""
+@dataclass(frozen=True)
+class Network:
+    """Scaled parameters and their Fourier features → the user's body, if any → layers, of which the last is linear.
 
-    low: Tensor
-    high: Tensor
-    gain: Tensor  # these two map the range onto [−1, 1]
-    offset: Tensor
-    logarithmic: Tensor | None
-
-    @staticmethod
-    def between(low: Tensor, high: Tensor) -> "Domain":
-        wide = (low > 0) & (high >= WIDE_RATIO * low)
-        bottom, top = (torch.where(wide, end.log(), end) for end in (low, high))
-        gain = torch.where(top > bottom, 2 / (top - bottom), 0)
-        return Domain(low, high, gain, -gain * (bottom + top) / 2, wide if wide.any() else None)
-
-    def scaled_otherwise(self, other: "Domain") -> Tensor:
-        """(P, 1): whether only one of the two scales a parameter by its logarithm."""
-        neither = torch.zeros_like(self.low, dtype=torch.bool)
-        ours, theirs = (neither if domain.logarithmic is None else domain.logarithmic for domain in (self, other))
-        return ours != theirs
-
-    def scale(self, parameters: Tensor) -> Tensor:
-        if self.logarithmic is not None:
-            parameters = torch.where(self.logarithmic, parameters.log(), parameters)
-        return torch.addcmul(self.offset, parameters, self.gain).float()
-
-
-@dataclass
-class Networks:
-    """H heads in all. A head's outputs are a design in the unit cube, then its retreat if any, then a score.
-
-    Attributes:
-        stacks: the layers of each network. Heads are numbered through them in turn.
-        retreats: whether each head also gives a step back to a design well inside the limits.
-        shortlist: how many heads, by score, are worth an evaluation.
-        several_optima: whether training saw instances with more than one local optimum.
-        precision: the share of the box by which the best head usually misses the optimum.
-        waves: see `axis_waves`. They are extra inputs, without which narrow branches are never learned.
-        plane: (D, D + P + 1), the projection of a design onto the linear equalities.
-        stored: (P + D, S), parameter sets above their known optima.
+    Training writes to the tensors in place.
     """
 
     domain: Domain
-    stacks: list[Layers]
-    activations: tuple[str, ...]
-    heads: int
-    shortlist: int
-    retreats: bool = False
-    several_optima: bool = True
-    precision: float = 0.01
-    waves: Tensor | None = None
-    plane: Tensor | None = None
-    stored: Tensor | None = None
+    layers: Layers
+    activations: tuple[str, ...] = ()  # of the hidden layers
+    fourier: Tensor | None = None
+    body: Body | None = None
 
     @property
     def widths(self) -> tuple[int, ...]:
         """Of the hidden layers."""
-        return tuple(len(bias) for _, bias in self.stacks[0][:-1])
+        return tuple(len(bias) for _, bias in self.layers[:-1])
 
     def inputs(self, parameters: Tensor) -> Tensor:
         scaled = self.domain.scale(parameters)
-        if self.waves is None:
+        if self.fourier is None:
             return scaled
-        return torch.cat([scaled, torch.addmm(self.waves[:, -1:], self.waves[:, :-1], scaled).sin()])
+        return torch.cat([scaled, torch.addmm(self.fourier[:, -1:], self.fourier[:, :-1], scaled).sin()])
+
+    def features(self, inputs: Tensor) -> Tensor:
+        """What the last layer receives."""
+        return hidden(self.layers, self.activations, inputs if self.body is None else self.body(inputs))
 
     def __call__(self, parameters: Tensor) -> Tensor:
-        """(outputs of a head, H·N)."""
-        if parameters.is_cpu and isinstance(count := parameters.shape[1], int) and count > BLOCK:
-            parts = [self(part).unflatten(1, (self.heads, -1)) for part in parameters.split(BLOCK, 1)]
-            return torch.cat(parts, 2).flatten(1)
-        inputs = self.inputs(parameters)
-        outputs = [forward(layers, self.activations, inputs) for layers in self.stacks]
-        if len(outputs) > 1:
-            return torch.cat(outputs, 1)
-        return outputs[0] if self.heads == 1 else outputs[0].unflatten(0, (-1, self.heads)).flatten(1)
+        # While it is exported, the count is a symbol.
+        count, block = parameters.shape[1], BLOCK[parameters.device.type] // USUAL_WIDTH
+        if isinstance(count, int) and count > block:
+            return torch.cat([self(part) for part in parameters.split(block, 1)], 1)
+        features = self.features(self.inputs(parameters))
+        return torch.addmm(self.layers[-1][1], self.layers[-1][0], features) if self.layers else features
 
-    def by_head(self, parameters: Tensor) -> Tensor:
-        """(outputs of a head, H, N)."""
-        return torch.unflatten(self(parameters), 1, (self.heads, -1))
+    @property
+    def blocks(self) -> list[tuple[Tensor, ...]]:
+        """Its weights, with each layer's weight and bias together."""
+        return [*self.layers, *((weight,) for weight in (self.body.weights if self.body else ()))]
 
-    def shortlisted(self, outputs: Tensor, count: int) -> Tensor:
-        """Of all heads' `outputs`, those of the `count` with the highest scores, best first."""
-        if self.heads == 1:
-            return outputs
-        outputs = outputs.unflatten(1, (self.heads, -1))
-        if len(self.stacks) > 1:
-            return outputs[:, :count].flatten(1)
-        return outputs.gather(1, outputs[-1].topk(count, 0).indices.expand(len(outputs), -1, -1)).flatten(1)
+    def learning(self) -> "Network":
+        """The same weights, followed by autograd."""
+        layers = [(weight.detach().requires_grad_(), bias.detach().requires_grad_()) for weight, bias in self.layers]
+        return replace(self, layers=layers, body=self.body and replace(self.body, learning=True))
 
-    def designs(self, space: Space, unit: Tensor, parameters: Tensor) -> Tensor:
-        """Allowed designs (D, n), for points of the unit cube (D, n) and their parameters (P, n)."""
-        x = space.from_unit(unit)
-        if self.plane is None:
-            return x
-        return (self.plane @ torch.cat([x, parameters, torch.ones_like(x[:1])])).clamp(space.low, space.high)
+    def gradients(self, loss: Tensor) -> Sequence[Tensor]:
+        """Of a `learning` network's loss, in the order of its blocks."""
+        return torch.autograd.grad(loss, [part for block in self.blocks for part in block], materialize_grads=True)
 
-    def proposals(self, space: Space, parameters: Tensor) -> Tensor:
-        """Every head's design, (D, H·N)."""
-        unit = self(parameters)[: space.size]
-        return self.designs(space, unit, parameters if self.plane is None else parameters.repeat(1, self.heads))
+    def take(self, layers: Layers) -> None:
+        """These weights in place of its own, all at once, so that Ctrl-C cannot leave a mix."""
+        self.layers[:] = layers
 
-    def to(self, device: torch.device) -> "Networks":
-        stacks = [[(weight.to(device), bias.to(device)) for weight, bias in layers] for layers in self.stacks]
-        waves, plane, stored = (None if t is None else t.to(device) for t in (self.waves, self.plane, self.stored))
-        domain = Domain.between(self.domain.low.to(device), self.domain.high.to(device))
-        return replace(self, domain=domain, stacks=stacks, waves=waves, plane=plane, stored=stored)
+    def to(self, device: torch.device) -> "Network":
+        return Network(
+            self.domain.to(device),
+            [(weight.to(device), bias.to(device)) for weight, bias in self.layers],
+            self.activations,
+            None if self.fourier is None else self.fourier.to(device),
+            self.body and self.body.to(device),
+        )
 
-    def on(self, domain: Domain) -> "Networks":
+    def on(self, domain: Domain) -> "Network":
         """A copy that is the same function of the parameters, written in another range's scaling.
 
         A parameter that is `scaled_otherwise` there has its old range laid over the new one instead.
         """
         otherwise = self.domain.scaled_otherwise(domain)
         ratio = torch.where(domain.gain > 0, self.domain.gain / domain.gain, 0).masked_fill(otherwise, 1)
-        shift = (self.domain.offset - ratio * domain.offset).masked_fill(otherwise, 0).float()
+        ratio, shift = ratio.float(), (self.domain.offset - ratio * domain.offset).masked_fill(otherwise, 0).float()
 
         def rescaled(weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
             direct, rest = weight[:, : len(ratio)], weight[:, len(ratio) :]
-            return torch.cat([direct * ratio.T.float(), rest], 1), bias + direct @ shift
+            return torch.cat([direct * ratio.T, rest], 1), bias + direct @ shift
 
-        stacks = [[rescaled(*first), *((w.clone(), b.clone()) for w, b in rest)] for first, *rest in self.stacks]
-        waves = None if self.waves is None else torch.cat(rescaled(self.waves[:, :-1], self.waves[:, -1:]), 1)
-        return replace(self, domain=domain, stacks=stacks, waves=waves)
+        layers, body = [(weight.clone(), bias.clone()) for weight, bias in self.layers], self.body
+        fourier = None if self.fourier is None else torch.cat(rescaled(self.fourier[:, :-1], self.fourier[:, -1:]), 1)
+        if body is None:
+            layers[0] = rescaled(*layers[0])
+        else:
+            beyond = (0, 0, 0, len(body.gain) - len(ratio))  # the Fourier features stay as they are
+            body = body.after(torch.nn.functional.pad(ratio, beyond, value=1), torch.nn.functional.pad(shift, beyond))
+        return Network(domain, layers, self.activations, fourier, body)
 
-    def recall(self, parameters: Tensor) -> tuple[Tensor, Tensor]:
-        """For each parameter set, whether it is stored, and if so its optimum."""
-        assert self.stored is not None
-        known, optima = self.stored[: len(parameters)], self.stored[len(parameters) :]
+    def tensors(self, number: int) -> dict[str, Tensor]:
+        """As a file names them, for the network with this number."""
+        tensors = {f"network{number}.layer{index}": torch.cat(layer, 1) for index, layer in enumerate(self.layers)}
+        tensors |= {} if self.fourier is None else {"waves": self.fourier}
+        return tensors | (self.body.tensors() if self.body else {})
 
-        def key(columns: Tensor) -> Tensor:
-            # Summed row by row, so that a column's key cannot depend on the batch around it.
-            return sum((row * math.sqrt(2 + i) for i, row in enumerate(columns * self.domain.gain)), columns[0] * 0)
-
-        keys, order = key(known).sort()
-        nearest = order[torch.searchsorted(keys, key(parameters)).clamp(max=len(keys) - 1)]
-        return (known[:, nearest] == parameters).all(0), optima[:, nearest]
+    @staticmethod
+    def load(tensors: dict[str, Tensor], number: int, activations: Sequence[str], body: Body | None) -> "Network":
+        names = (f"network{number}.layer{index}" for index in range(len(activations) + 1))
+        matrices = [tensors[name] for name in names if name in tensors]
+        layers = [(matrix[:, :-1].contiguous(), matrix[:, -1:].contiguous()) for matrix in matrices]
+        domain = Domain.between(tensors["low"], tensors["high"])
+        return Network(domain, layers, tuple(activations), tensors.get("waves"), body)

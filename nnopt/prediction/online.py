@@ -1,198 +1,157 @@
-"""What a predictor does with a query: propose, select, repair, refine, and solve what is left.
+"""What a predictor does with a query: evaluate its candidates, repair or refine them, and solve what is left.
 
 Each stage runs only on the instances that need it.
 """
 
 import math
-from collections.abc import Callable
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from nnopt.prediction.networks import Networks
+from nnopt.engine.driver import Job
+from nnopt.engine.loop import Steps
+from nnopt.engine.search import Search
+from nnopt.engine.starting import evaluate_start
+from nnopt.model.probing import Probe
+from nnopt.nlp.program import WARM
+from nnopt.prediction import repair
+from nnopt.prediction.proposer import Proposer
 from nnopt.problem.batches import columns, either, patched, take
-from nnopt.problem.evaluator import Evaluator
-from nnopt.problem.gate import Gate
-from nnopt.problem.limits import FEASIBLE_BELOW, Evaluation
-from nnopt.problem.probe import open_gate
-from nnopt.problem.slopes import linearize
-from nnopt.solvers.descent import descend, polish
-from nnopt.solvers.interior import WARM
-from nnopt.solvers.loop import Loop, Step, Steps
-from nnopt.solvers.neighborhood import climb
-from nnopt.solvers.projection import project
-from nnopt.solvers.run import Allowance, Batch, Finished, chunk_size, run_chunks
-from nnopt.solvers.solve import default_solver, search
-from nnopt.solvers.streams import Streams
+from nnopt.problem.ranking import Evaluation
+from nnopt.solvers.defaults import default_solver
+from nnopt.solvers.local.descent import descend, polish
+from nnopt.solvers.local.neighborhood import climb
+from nnopt.solvers.solve import search_and_refine
 
-REPAIR_STEPS = 6
-# A simulator is not called for a head that is less likely than this to be the right one.
-UNLIKELY = 0.02
-# Candidates closer than this share of the box may be in one basin; a precise network's must be closer still.
-SAME_BASIN = 0.02
+CHOOSING_SHARE = 1 / 3  # of a tight budget, that may go to choosing a head rather than to improving on it
+DESCENT_CALLS = 12  # that the budget must have for each candidate, for all of them to be refined
+UNLIKELY = 0.02  # a costly call is not made for a head that is less likely than this to be the right one
+# Candidates closer than this share of the box may be in one basin. A precise network's must be closer still: within
+# this many of its usual misses, but no closer than a tenth of that share.
+SAME_BASIN, MISSES = 0.02, 8
+# A trust region's first radius is 8 times the distance that it is told, so these make it one usual miss, and two.
+FIRST_DISTANCE, SECOND_DISTANCE = 1 / 8, 1 / 4
+HOPEFUL = 0.5  # a second basin is tried if its candidate is within this share of the best objective
 
 
-def answer_batch(
-    evaluator: Evaluator, networks: Networks, batch: Batch, refine: bool, allowance: Allowance
-) -> tuple[Finished, Tensor]:
-    """The answers, and which instances lie outside the trained range."""
-    inside = batch.parameters.clamp(networks.domain.low, networks.domain.high)
-    extrapolated = (inside != batch.parameters).any(0)
-    whole = len(extrapolated)
+def answering(proposer: Proposer, refine: bool, started: bool) -> Job:
+    """If the instances are `started`, their starts compete with the candidates."""
 
-    def begin(gate: Gate, part: slice) -> Callable[[Loop], object]:
-        if batch.start is not None:
-            open_gate(gate, batch.start[:, part])
-        query = Query(gate, networks, inside if gate.size == whole else inside[:, part], refine)
-        steps = query.finish(extrapolated if gate.size == whole else extrapolated[part], batch.start is not None)
-        return lambda loop: loop.run(steps)
+    def begin(search: Search, probe: Probe | None) -> Steps[None]:
+        if started:
+            evaluate_start(search)
+        return Query(search, proposer, refine).finish(started)
 
-    def chunk() -> int:
-        return chunk_size(evaluator, networks.shortlist, 2 if refine else 0)
-
-    return run_chunks(evaluator, batch, allowance, None, chunk, begin, history=0), extrapolated
+    return Job(begin, proposer.shortlist, derivatives=refine)
 
 
 class Query:
-    """One chunk of instances. Making it evaluates their candidates, K for each."""
+    """One chunk of N instances. Making it evaluates their candidates, K for each."""
 
-    def __init__(self, gate: Gate, networks: Networks, inside: Tensor, refine: bool) -> None:
-        self.gate, self.networks, self.refine = gate, networks, refine
-        space = gate.space
-        # A tight budget is shared between choosing a head and improving on it.
-        affordable = gate.remaining / 3 if refine and len(space.free) else gate.remaining
-        self.count = count = int(max(1, min(networks.shortlist, affordable)))
-        self.outputs = networks.shortlisted(networks(inside), count)
-        self.x = networks.designs(space, self.outputs[: space.size], gate.tiled(count))
-        if networks.stored is not None:
-            known, optima = networks.recall(gate.parameters)
-            self.x = torch.where(known.tile(count), optima.tile(1, count), self.x)
-        if gate.evaluator.simulation and count > 1 and len(networks.stacks) == 1:
-            self.found = self._evaluate_likely()
+    def __init__(self, search: Search, proposer: Proposer, refine: bool) -> None:
+        self.search, self.proposer, self.refine = search, proposer, refine
+        self.inside = search.parameters.clamp(proposer.domain.low, proposer.domain.high)
+        affordable = search.remaining * (CHOOSING_SHARE if refine and len(search.space.free) else 1)
+        self.count = count = int(max(1, min(proposer.shortlist, affordable)))
+        self.x, scores, self._retreats = proposer.candidates(
+            search.space, self.inside, search.referee.tiled(count), count
+        )
+        if search.costly and count > 1 and scores is not None:
+            self.found = self._evaluate_likely(scores)
         else:
-            self.found = gate.evaluate(self.x)
+            self.found = search.evaluate_codes(self.x)
 
-    def _evaluate_likely(self) -> Evaluation:
-        gate, size = self.gate, self.gate.size
-        likely = self.outputs[-1].view(-1, size).softmax(0)[1:].flatten() > UNLIKELY
-        at = torch.cat([gate.everyone(), size + likely.nonzero()[:, 0]])
-        parts = [
-            gate.evaluate(self.x[:, :size]).values,
-            gate.evaluate(self.x[:, at[size:]], at[size:] % size).values,
-        ]
-        values = self.x.new_full((gate.limits.size, self.x.shape[1]), math.nan)
-        return gate.limits.judge(values.index_copy_(1, at, torch.cat(parts, 1)))
+    def _evaluate_likely(self, scores: Tensor) -> Evaluation:
+        """The first candidate, and those others that have a chance. The rest are undefined."""
+        search, instances = self.search, self.search.instances
+        others = instances + (scores.view(-1, instances).softmax(0)[1:].flatten() > UNLIKELY).nonzero()[:, 0]
+        values = self.x.new_full((search.limits.size, self.x.shape[1]), math.nan)
+        values[:, :instances] = search.evaluate_codes(self.x[:, :instances]).values
+        values[:, others] = search.evaluate_codes(self.x[:, others], others % instances).values
+        return search.limits.judge(values)
 
-    def finish(self, extrapolated: Tensor, started: bool) -> Steps[None]:
-        gate = self.gate
+    def finish(self, started: bool) -> Steps[None]:
+        search, best = self.search, self.search.incumbent
         if self.refine:
             yield from self._refine(started)
-        elif self.found.rank.max().item() >= FEASIBLE_BELOW:
+        elif not self.found.feasible.all():
             yield from self._repair()
-        elif not extrapolated.any() and (not gate.near_zero or gate.feasible.all()):
+        elif torch.equal(self.inside, search.parameters) and (not search.referee.near_zero or best.feasible.all()):
             return
         # Training cannot show that an instance has no feasible design: it may never have met the corner that has one.
-        if len(at := (extrapolated | ~gate.feasible).nonzero()[:, 0]) and len(at := at[gate.can_afford(at)]):
-            with gate.only(at) as part:
-                solver = default_solver(gate.evaluator, 1 if gate.size == 1 else math.inf)
-                yield from search(part, solver, part.best_x.clone(), refine=True)
+        unsolved = ((self.inside != search.parameters).any(0) | ~best.feasible).nonzero()[:, 0]
+        if len(unsolved) and len(unsolved := unsolved[search.budget.ask(unsolved)]):
+            # How many others are unsolved must not change an instance's answer.
+            solver = default_solver(search.model, 1 if search.instances == 1 else math.inf)
+            with search.only(unsolved) as part:
+                yield from search_and_refine(part, solver, refine=True)
         if self.refine:
-            yield from polish(gate, gate.everyone(), Streams(gate.seeds))
+            yield from polish(search)
 
     @cached_property
-    def _merit(self) -> Tensor:
-        return self.gate.limits.merit(self.found).view(self.count, -1)
+    def _promise(self) -> Tensor:
+        """(K, N): roughly each candidate's objective once it is repaired."""
+        return self.search.limits.repaired_objective(self.found).view(self.count, -1)
 
     @cached_property
     def _most_promising(self) -> Tensor:
-        gate = self.gate
-        return gate.everyone() if self.count == 1 else self._merit.min(0).indices * gate.size + gate.everyone()
+        """(N,): positions among the candidates."""
+        everyone = self.search.everyone()
+        return everyone if self.count == 1 else self._promise.min(0).indices * len(everyone) + everyone
 
     def _repair(self) -> Steps[None]:
-        gate, chosen = self.gate, self._most_promising
-        at = chosen[(self.found.rank[chosen] >= FEASIBLE_BELOW) & ~(self.found.objective[chosen] > gate.best_rank)]
-        owner, x = at % gate.size, take(self.x, at)
-        if len(at) and self.networks.retreats:
-            met = self._retreat(at, owner, x)
+        search, best, chosen = self.search, self.search.incumbent, self._most_promising
+        beaten = best.feasible & (self.found.objective[chosen] > best.objective)
+        at = chosen[~self.found.feasible[chosen] & ~beaten]
+        owner, x = at % search.instances, take(self.x, at)
+        if len(at) and self._retreats:
+            safe = self._retreats(at, take(search.parameters, owner))
+            met = repair.retreat(search, x, owner, take(self.found.residuals, at), safe)
             owner, x = owner[~met], x[:, ~met]
-        if not len(owner) or not len(gate.space.free) or not gate.limits.count:
-            return
-        known = gate.recall(x, owner)
-        for _ in range(REPAIR_STEPS):
-            if not len(owner):
-                break
-            found, x = _newton_repair(gate, x, owner, known)
-            at = ((found.rank >= FEASIBLE_BELOW) & (found.rank < math.inf)).nonzero()[:, 0]
-            yield Step(found)
-            # A design that its last step did not halve the violation of is past repair.
-            last = gate.evaluate(take(x, at), owner[at])
-            going = ((last.rank >= FEASIBLE_BELOW) & (last.violation < 0.5 * found.violation[at])).nonzero()[:, 0]
-            owner, x, known = owner[at[going]], take(x, at[going]), columns(last, going)
-
-    def _retreat(self, at: Tensor, owner: Tensor, x: Tensor) -> Tensor:
-        """Goes towards each head's cautious design, just as far as a secant says. Returns which became feasible."""
-        gate, size, outputs = self.gate, self.gate.space.size, take(self.outputs, at)
-        safe = self.networks.designs(
-            gate.space, outputs[:size] + outputs[size : 2 * size], take(gate.parameters, owner)
-        )
-        here, there = take(self.found.residuals, at), gate.evaluate(safe, owner)
-        needed = (here / (here - there.residuals)).where((here > 0) & ~gate.limits.equality, 0)
-        share = (1.05 * needed.amax(0) + 1e-3).nan_to_num(1).clamp(0, 1)
-        between = torch.lerp(x, safe, share)
-        between = between.where(~gate.space.discrete, safe).clamp(gate.space.low, gate.space.high)
-        return gate.evaluate(between, owner).rank.minimum(there.rank) < FEASIBLE_BELOW
+        if len(owner) and len(search.space.free) and search.limits.count:
+            yield from repair.gauss_newton(search, x, owner)
 
     def _refine(self, started: bool) -> Steps[None]:
-        gate, space, chosen = self.gate, self.gate.space, self._most_promising
-        several = self.count > 1 and not gate.evaluator.simulation and gate.remaining >= 12 * self.count
+        search, space, best, chosen = self.search, self.search.space, self.search.incumbent, self._most_promising
+        several = self.count > 1 and not search.costly and search.remaining >= DESCENT_CALLS * self.count
         at = self._distinct() if several else chosen
-        x, owner, known = take(self.x, at), at % gate.size, columns(self.found, at)
+        x, owner, known = take(self.x, at), at % search.instances, columns(self.found, at)
         if started:
             # The user's start takes the best head's place where it is the better design.
-            beaten = (at == chosen[owner]) & (gate.best_rank[owner] < self.gate.limits.merit(known))
-            x = torch.where(beaten, take(gate.best_x, owner), x)
-            known = either(beaten, gate.limits.judge(take(gate.best_values, owner)), known)
+            lower = best.objective[owner] < search.limits.repaired_objective(known)
+            beaten = (at == chosen[owner]) & torch.where(best.feasible[owner], lower, ~known.defined)
+            x = torch.where(beaten, take(best.x, owner), x)
+            known = either(beaten, search.limits.judge(take(best.values, owner)), known)
         if len(space.free):
-            distance = self.networks.precision / 8 if gate.evaluator.simulation else WARM
-            yield from descend(gate, x, owner, distance, False, known)
-        if gate.evaluator.simulation and len(space.free) and self.count > 1:
-            yield from self._second_opinion(chosen)
+            distance = WARM if search.facts.derivatives else FIRST_DISTANCE * self.proposer.precision
+            yield from descend(search, x, owner, distance, rivals=False, found=known)
+        if search.costly and len(space.free) and self.count > 1:
+            yield from self._second_opinion()
         if len(space.stepped):
-            yield from climb(gate, gate.everyone(), Streams(gate.seeds))
+            yield from climb(search, search.everyone())
 
-    def _second_opinion(self, chosen: Tensor) -> Steps[None]:
+    def _second_opinion(self) -> Steps[None]:
         """Once the likeliest basin is done: try the heads that were passed over, and descend in the next one."""
-        gate, space = self.gate, self.gate.space
-        owner = gate.everyone(self.count)
-        elsewhere = (space.to_unit(self.x) - space.to_unit(gate.best_x)[:, owner]).abs().amax(0) > 2 * SAME_BASIN
+        search, space, best = self.search, self.search.space, self.search.incumbent
+        owner = search.everyone(self.count)
+        elsewhere = (space.to_unit(self.x) - space.to_unit(best.x)[:, owner]).abs().amax(0) > 2 * SAME_BASIN
         at = (elsewhere & self.found.objective.isnan()).nonzero()[:, 0]
-        found = patched(self.found, at, gate.evaluate(self.x[:, at], owner[at]))
-        merit = gate.limits.merit(found).where(elsewhere, math.inf).index_fill_(0, chosen, math.inf)
-        merit, head = merit.view(self.count, -1).min(0)
-        hopeful = (merit < gate.best_rank + 0.5 * gate.best_rank.abs()).nonzero()[:, 0]
-        if len(at := head[hopeful] * gate.size + hopeful):
-            yield from descend(gate, self.x[:, at], hopeful, self.networks.precision / 4, False, columns(found, at))
+        found = patched(self.found, at, search.evaluate_codes(self.x[:, at], owner[at]))
+        promise = search.limits.repaired_objective(found).where(elsewhere, math.inf)
+        promise, head = promise.index_fill_(0, self._most_promising, math.inf).view(self.count, -1).min(0)
+        to_beat = (best.objective + HOPEFUL * best.objective.abs()).where(best.feasible, math.inf)
+        hopeful = (promise < to_beat).nonzero()[:, 0]
+        if len(at := head[hopeful] * search.instances + hopeful):
+            distance = SECOND_DISTANCE * self.proposer.precision
+            yield from descend(search, self.x[:, at], hopeful, distance, rivals=False, found=columns(found, at))
 
     def _distinct(self) -> Tensor:
         """The positions of the candidates that no better one is close to."""
-        space, merit = self.gate.space, self._merit
-        unit = space.to_unit(self.x).view(space.size, self.count, -1)
-        place = merit.argsort(dim=0, stable=True).argsort(0)
-        shadowed = torch.zeros_like(merit, dtype=torch.bool)
-        close = min(SAME_BASIN, max(SAME_BASIN / 10, 8 * self.networks.precision))
+        unit = self.search.space.to_unit(self.x).view(self.search.size, self.count, -1)
+        place = self._promise.argsort(dim=0, stable=True).argsort(0)
+        shadowed = torch.zeros_like(place, dtype=torch.bool)
+        close = min(SAME_BASIN, max(SAME_BASIN / 10, MISSES * self.proposer.precision))
         for head in range(self.count):
             shadowed |= ((unit - unit[:, head, None]).abs().amax(0) < close) & (place[head] < place)
         return (~shadowed).flatten().nonzero()[:, 0]
-
-
-def _newton_repair(gate: Gate, x: Tensor, owner: Tensor, known: Evaluation | None) -> tuple[Evaluation, Tensor]:
-    """The evaluation at `x`, and the nearest design that the linearized limits allow, aiming slightly inside."""
-    space, limits, free = gate.space, gate.limits, gate.space.free
-    found, jacobian = linearize(gate, x, owner, known)
-    inward = (
-        0.02 * found.residuals.abs().minimum(found.scale * found.violation) + 1e-11 * found.scale
-    ) * ~limits.equality
-    unit, width = ((x - space.low) / space.width)[free], space.width[free]
-    step = project(0 * unit, found.residuals + inward, jacobian[1:].nan_to_num(0, 0, 0) * width, limits.equality, unit)
-    return found, x.index_add(0, free, step * width).clamp(space.low, space.high)

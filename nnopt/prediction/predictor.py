@@ -1,6 +1,7 @@
 """`Predictor`: the optimum for new parameters, at once and verified."""
 
 import os
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,17 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nnopt.engine.assembly import assemble
+from nnopt.engine.batch import read_batch
+from nnopt.engine.driver import drive
+from nnopt.engine.result import Result
+from nnopt.model.budget import Allowance
+from nnopt.model.connection import connect
 from nnopt.prediction import storage
-from nnopt.prediction.online import answer_batch
+from nnopt.prediction.modules import Build, check_build
+from nnopt.prediction.online import answering
 from nnopt.prediction.report import Report
-from nnopt.problem.checks import as_device
-from nnopt.problem.definition import Problem
+from nnopt.problem.definition import Problem, check_problem
+from nnopt.problem.devices import PIECE, as_device
 from nnopt.problem.table import by_name
-from nnopt.solvers.result import Result
-from nnopt.solvers.run import Allowance, assemble, evaluating, read_batch
-from nnopt.solvers.solve import check_call
 
-PROPOSAL_CHUNK = 2**14
+PROPOSAL_ELEMENTS = 2**10  # that an instance is taken to need
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -35,7 +40,7 @@ class Predictor:
 
     @property
     def device(self) -> torch.device:
-        return self.saved.networks.domain.low.device
+        return self.saved.proposer.domain.low.device
 
     def predict(
         self,
@@ -52,36 +57,48 @@ class Predictor:
         With `refine`, it is also taken to a local optimum. Parameters outside the trained range are
         flagged as `extrapolated` and solved. `start` competes with the proposals.
         """
-        allowance, device, saved = Allowance.read(budget, seconds), self.device, self.saved
-        with evaluating(self.problem, device) as evaluator:
-            evaluator.adopt(saved.traits)
+        began, allowance, proposer = time.perf_counter(), Allowance.read(budget, seconds), self.saved.proposer
+        device, domain = self.device, proposer.domain
+        with connect(self.problem, device) as connection:
             batch = read_batch(self.problem, device, parameters, start, seed)
-            finished, extrapolated = answer_batch(evaluator, saved.networks, batch, refine, allowance)
-            return assemble(evaluator, batch, finished, extrapolated, saved.method, allowance)
+            model = connection.knowing(self.saved.facts)
+            answers = drive(model, batch, allowance, answering(proposer, refine, started=batch.start is not None))
+            extrapolated = (batch.parameters.clamp(domain.low, domain.high) != batch.parameters).any(0)
+            return assemble(model, batch, answers, self.saved.method, began, extrapolated)
 
     def propose(self, parameters: Any) -> dict[str, Tensor]:
         """Each head's raw design, unverified: (heads, …) by name, or (N, heads, …) for a batch."""
-        networks, (space, parameter_space) = self.saved.networks, self.problem.spaces(self.device)
+        proposer, (space, parameter_space) = self.saved.proposer, self.problem.spaces(self.device)
         codes, batched = parameter_space.read(by_name(parameters, self.problem.parameters), "parameter")
         if not batched:
-            return space.decode(networks.proposals(space, codes))
+            return space.decode(proposer.proposals(space, codes))
         parts = [
-            networks.proposals(space, part).unflatten(1, (networks.heads, -1))
-            for part in codes.split(PROPOSAL_CHUNK, 1)
+            proposer.proposals(space, part).unflatten(1, (proposer.heads, -1))
+            for part in codes.split(PIECE[codes.device.type] // PROPOSAL_ELEMENTS, 1)
         ]
         designs = space.decode(torch.cat(parts, 2).mT.flatten(1))
-        return {name: value.unflatten(0, (-1, networks.heads)) for name, value in designs.items()}
+        return {name: value.unflatten(0, (-1, proposer.heads)) for name, value in designs.items()}
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one safetensors file. If writing fails, a file that was there stays whole."""
         storage.write(path, self.saved)
 
     @staticmethod
-    def load(path: str | os.PathLike[str], problem: Problem, device: str | torch.device = "cpu") -> "Predictor":
-        """Refuses a file that is damaged, is of a newer format, or was trained for another problem."""
-        check_call(problem, None)
-        with evaluating(problem, as_device(device)) as evaluator:
-            return Predictor(problem, storage.read(path, evaluator))
+    def load(
+        path: str | os.PathLike[str],
+        problem: Problem,
+        device: str | torch.device = "cpu",
+        *,
+        network: Build | None = None,
+    ) -> "Predictor":
+        """Refuses a file that is damaged, is of a newer format, or was trained for another problem.
+
+        A file holds no code, so a network of your own needs its build(inputs, outputs) -> nn.Module as `network`.
+        """
+        check_problem(problem)
+        check_build(network)
+        with torch.inference_mode(False), torch.no_grad():
+            return Predictor(problem, storage.read(path, problem, as_device(device), network))
 
     def export_onnx(self, path: str | os.PathLike[str]) -> str:
         """Writes an ONNX file that runs without PyTorch, and returns a sentence on what it holds.
@@ -94,4 +111,4 @@ class Predictor:
         return export(self.problem, self.saved, path)
 
     def __repr__(self) -> str:
-        return f"Predictor trained by {self.saved.method}, with {self.saved.networks.heads} head(s)\n{self.report}"
+        return f"Predictor trained by {self.saved.method}, with {self.saved.proposer.heads} head(s)\n{self.report}"

@@ -1,1 +1,1 @@
-"""What is to be optimized, and the one gate through which it is evaluated."""
+"""What the user states, and what it means for a design to be feasible or better. Nothing here calls a model."""

@@ -1,4 +1,4 @@
-"""Picking and patching columns of batches, whose last axis counts the designs."""
+"""Small operations on batches, whose last axis counts the designs."""
 
 from typing import TypeVar
 
@@ -31,3 +31,24 @@ def place_in_group(groups: Tensor) -> Tensor:
     ordered, order = groups.sort(stable=True)
     places = torch.arange(len(groups), device=groups.device) - torch.searchsorted(ordered, ordered)
     return torch.empty_like(places).scatter_(0, order, places)
+
+
+def finite(values: Tensor) -> Tensor:
+    """With 0 for NaN and infinity: a derivative that does not exist, as of √x at 0, then pulls nowhere."""
+    return values.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
+
+
+def median(values: Tensor, dim: int) -> Tensor:
+    """The lower median of those that are not NaN. PyTorch's own is refused on a GPU in deterministic mode."""
+    count = values.shape[dim] - values.isnan().sum(dim, keepdim=True)
+    return values.sort(dim).values.gather(dim, (count - 1).clamp(min=0) // 2).squeeze(dim)
+
+
+def normalized(vectors: Tensor) -> Tensor:
+    """Columns of length 1, or 0."""
+    return vectors / vectors.square().sum(0).sqrt().clamp(min=1e-300)
+
+
+def best_first(x: Tensor, key: Tensor) -> Tensor:
+    """A population (D, K, N) with keys (K, N), as designs (D, K·N) in that order."""
+    return x.gather(1, key.argsort(0).expand_as(x)).flatten(1)

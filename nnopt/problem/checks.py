@@ -1,5 +1,6 @@
-"""Argument checks whose errors name the thing, what was expected and what came."""
+"""Users' arguments: checks whose errors name the thing, what was expected and what came, and settings in words."""
 
+import dataclasses
 import difflib
 import math
 import numbers
@@ -56,12 +57,15 @@ def unknown(what: str, name: Any, known: Iterable[str]) -> ValueError:
     return ValueError(f"unknown {what} {name!r}{hint} Expected one of: {', '.join(known) or '(none)'}")
 
 
-def as_device(device: str | torch.device) -> torch.device:
-    try:
-        device = torch.device(device)
-    except RuntimeError:
-        raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}") from None
-    check_option(device.type, "device", ["cpu", "cuda"])
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ValueError(f"device is '{device}', but PyTorch finds no such CUDA GPU; use device='cpu'")
-    return device
+def describe(method: Any) -> str:
+    """A solver or training method by its name and, for a dataclass, the settings that are not the defaults."""
+    changed = []
+    for field in dataclasses.fields(method) if dataclasses.is_dataclass(method) else ():
+        value = getattr(method, field.name, field.default)
+        if field.repr and repr(value) != repr(field.default) and not _same_number(value, field.default):
+            changed.append(f"{field.name}={getattr(value, '__name__', None) or repr(value)}")
+    return f"{type(method).__name__}({', '.join(changed)})"
+
+
+def _same_number(value: Any, other: Any) -> bool:
+    return isinstance(value, numbers.Real) and value == other

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from nnopt.problem.checks import Array, as_numbers, check_positive, unknown
+from nnopt.problem.ranking import LEAST_TOLERANCE
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.space import Space
 from nnopt.problem.variables import Choice, Permutation, Real
@@ -67,7 +68,7 @@ class Problem:
         self.absolute = dict(tolerance) if isinstance(tolerance, Mapping) else {}
         self.relative = DEFAULT_TOLERANCE if isinstance(tolerance, Mapping) else tolerance
         check_positive(self.relative, "tolerance")
-        self.relative = max(self.relative, 1e-24)  # far below rounding already, and a rank has no room for less
+        self.relative = max(self.relative, LEAST_TOLERANCE)  # which is far below rounding already
         for name, value in self.absolute.items():
             if name not in self.limits:
                 raise unknown("limit in tolerance:", name, self.limits)
@@ -151,3 +152,8 @@ def _arguments(model: Any, names: list[str]) -> list[str]:
     if any(argument.kind is argument.VAR_KEYWORD for argument in signature.parameters.values()):
         return names
     return [name for name in names if name in signature.parameters]
+
+
+def check_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise TypeError(f"problem must be an nnopt.Problem, got {problem!r:.80}")

@@ -1,9 +1,10 @@
-"""The objective and limits as rows of a matrix, and the one rule that ranks designs.
+"""The objective and limits as rows of a matrix, and how far designs are from meeting them.
 
 `values` (V, n) stacks every output, then the variables and parameters that limits name. Each side of
 each limit becomes a residual that must be ≤ 0, or = 0 for an equality.
 """
 
+import copy
 import math
 from functools import cached_property
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from nnopt.problem.checks import unknown
 from nnopt.problem.definition import End, Problem
+from nnopt.problem.ranking import WORST_VIOLATION, Evaluation, charged, key_of
 from nnopt.problem.space import column_names
 from nnopt.problem.variables import Choice
 
@@ -24,28 +26,8 @@ ZERO_SHARE = 1e-4
 # Large terms round more coarsely than that. An equality has to live with it: at the default tolerance, this share
 # allows 9 units in the last place, and the cap 1e-6.
 ROUNDING_SHARE, ROUNDING_CAP = 2e-7, 100.0
-# A rank is one number: the objective if feasible, violation × INFEASIBLE if not, inf if undefined.
-INFEASIBLE = 1e230
-FEASIBLE_BELOW = 1e200
-WORST = 1e70  # violation
-# A design that leans on the tolerance must gain more than this many times what it leans.
-LEAN_CHARGE = 100.0
-
-
-class Evaluation(NamedTuple):
-    """As a search sees designs. The box lends a limit near zero its scale, so `verdict` has the last word."""
-
-    values: Tensor  # (V, n)
-    objective: Tensor  # (n,), signed so that less is better
-    residuals: Tensor  # (M, n), in the outputs' own units
-    scale: Tensor  # (M, n), what each residual is measured against
-    violation: Tensor  # (n,)
-    rank: Tensor  # (n,), less is better
-
-    @property
-    def functions(self) -> Tensor:
-        """The objective above the residuals, (1 + M, n)."""
-        return torch.cat([self.objective[None], self.residuals])
+# Repairing a design is taken to cost this many times its shortfall, as a share of the objective.
+REPAIR_COST = 4
 
 
 class Side(NamedTuple):
@@ -105,10 +87,15 @@ class Limits:
         self.unjudged = (
             column([row for name in outputs for row in self.rows[name] if row not in judged]).view(-1).long()
         )
-        self.calibrate(column([1.0] * self.size)[:, 0], 1.0)
+        self._calibrate(column([1.0] * self.size)[:, 0], 1.0)
 
-    def calibrate(self, typical: Tensor, spread: float) -> None:
-        """Set the typical magnitude of each value (V,), and how much the objective varies."""
+    def calibrated(self, typical: Tensor, spread: float) -> "Limits":
+        """A copy that knows the typical magnitude of each value (V,), and how much the objective varies."""
+        limits = copy.copy(self)
+        limits._calibrate(typical, spread)
+        return limits
+
+    def _calibrate(self, typical: Tensor, spread: float) -> None:
         self.typical, self.spread = typical, spread
         self._zero_scale = self.zero_scale(typical[self.value_rows, None])
 
@@ -184,8 +171,8 @@ class Limits:
         sides = []
         labels = column_names(name, self.shapes[name])
         for row, label, below, above in zip(rows, labels, elements(low, -math.inf), elements(high, math.inf)):
-            equality = below == above
-            for sign, given, (end, constant) in [(1.0, high, above), (-1.0, low, below)][: 2 - equality]:
+            equality, upper, lower = below == above, (1.0, high, above), (-1.0, low, below)
+            for sign, given, (end, constant) in [upper] if equality else [upper, lower]:
                 if math.isfinite(constant):
                     is_linear = linear(name) and linear(given)
                     sides.append(Side(name, label, row, end, constant, sign, equality, is_linear))
@@ -237,14 +224,12 @@ class Limits:
         return torch.where(self.absolute > 0, self.absolute / self.tolerance, scale)
 
     def judge(self, values: Tensor, margins: Tensor | None = None) -> Evaluation:
-        """Feasible before infeasible, then the objective, else the least violation. NaN comes last.
-
-        `margins` (V, n) are kept between each value and its inequalities.
-        """
+        """`margins` (V, n) are kept between each value and its inequalities."""
         if not self.count:
             objective = self._objective(values)
-            rank = self._if_defined(compressed(objective), values)
-            return Evaluation(values, objective, values[:0], values[:0], rank * 0, rank)
+            key = key_of(self._if_defined(objective, values))
+            violation = 0 * key  # NaN for an undefined design
+            return Evaluation(values, objective, values[:0], values[:0], violation, key)
         residuals, scale = self.measure(values)
         if margins is not None:
             residuals = residuals + margins[self.value_rows].hypot(margins[self.end_rows] * self.named) * ~self.equality
@@ -253,35 +238,31 @@ class Limits:
     def graded(self, values: Tensor, residuals: Tensor, scale: Tensor) -> Evaluation:
         """`judge`, on the given scales."""
         objective, excess = self._objective(values), self.excess(residuals)
-        violation = lean = _worst(excess / scale)
+        violation = relative_excess = _worst(excess / scale)
         if self.problem.absolute:
             scale = self.with_absolute(scale)
             violation = _worst(excess / scale)
-        charged = compressed(torch.addcmul(objective, objective.abs(), lean.clamp(max=1e3), value=LEAN_CHARGE))
-        # Adding `charged` carries an undefined objective into an infeasible design's rank too.
-        rank = torch.where(
-            violation > self.tolerance, torch.add(violation * INFEASIBLE, charged, alpha=1e-300), charged
-        )
+        key = key_of(self._if_defined(charged(objective, relative_excess), values), violation, self.tolerance)
         scale = scale if self.any_named else scale.expand_as(residuals)
-        return Evaluation(values, objective, residuals, scale, violation, self._if_defined(rank, values))
+        return Evaluation(values, objective, residuals, scale, violation, key)
 
     def _objective(self, values: Tensor) -> Tensor:
         return values[self.objective_row] if self.problem.sign > 0 else -values[self.objective_row]
 
-    def _if_defined(self, rank: Tensor, values: Tensor) -> Tensor:
-        """Infinity where the rank is not finite, or where an output that no limit looks at is not."""
-        if len(self.unjudged):
-            rank = rank + (0 * values.index_select(0, self.unjudged)).sum(0)
-        return rank.nan_to_num(math.inf, math.inf, math.inf)
+    def _if_defined(self, objective: Tensor, values: Tensor) -> Tensor:
+        """NaN where an output that no limit looks at is not finite, since 0 times that is NaN."""
+        if not len(self.unjudged):
+            return objective
+        return objective + (0 * values.index_select(0, self.unjudged)).sum(0)
 
     def shortfall(self, found: Evaluation) -> Tensor:
         """The sum of the excesses, each as a share of its output's size. Unlike `violation`, it is mild at 0."""
         return (self.excess(found.residuals) / (found.scale + self.typical[self.value_rows, None])).relu().sum(0)
 
-    def merit(self, found: Evaluation) -> Tensor:
-        """Roughly the objective that each design will have once it is repaired."""
-        merit = torch.addcmul(found.objective, found.objective.abs(), self.shortfall(found), value=4)
-        return merit.nan_to_num(math.inf, math.inf, math.inf)
+    def repaired_objective(self, found: Evaluation) -> Tensor:
+        """Roughly the objective that each design will have once it is repaired; infinity if it is undefined."""
+        objective = torch.addcmul(found.objective, found.objective.abs(), self.shortfall(found), value=REPAIR_COST)
+        return objective.nan_to_num(nan=math.inf, posinf=math.inf, neginf=math.inf)
 
     def first_mismatch(self, values: Tensor, again: Tensor, tolerance: float) -> str | None:
         """In words, where two evaluations of the same designs differ."""
@@ -297,12 +278,7 @@ class Limits:
 
 
 def _worst(excess: Tensor) -> Tensor:
-    return excess.amax(0).clamp(0, WORST)
-
-
-def compressed(objective: Tensor) -> Tensor:
-    """Unchanged up to 1e80, and then by its square root, so that no finite objective reaches FEASIBLE_BELOW."""
-    return objective.fmin(objective.sqrt() * 1e40)
+    return excess.amax(0).clamp(0, WORST_VIOLATION)
 
 
 def _objective_name(problem: Problem, outputs: Shapes) -> str:

@@ -48,7 +48,12 @@ class Space:
         self.free = (~self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
         self.real = (~self.discrete)[:, 0].nonzero()[:, 0]
         self.stepped = (self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
-        self.orders = [self.slices[name] for name, v in variables.items() if isinstance(v, Permutation)]
+        self.permutations = [self.slices[name] for name, v in variables.items() if isinstance(v, Permutation)]
+        # Rows that can take a step by themselves, as those of a permutation cannot.
+        alone = self.width[:, 0] > 0
+        for rows in self.permutations:
+            alone[rows] = False
+        self.separate, self.whole = alone.nonzero()[:, 0], (alone & self.discrete[:, 0]).nonzero()[:, 0]
         # The discrete variables whose values are numbers to calculate with.
         self.numbered = [
             name for name, v in variables.items() if isinstance(v, Integer) and not isinstance(v, Permutation)
@@ -63,7 +68,7 @@ class Space:
     def designs(self) -> float:
         """How many there are."""
         choices = self.width[:, 0] + 1
-        for rows in self.orders:
+        for rows in self.permutations:
             choices[rows] = torch.arange(1, rows.stop - rows.start + 1, device=self.device)
         return math.inf if len(self.free) else float(choices.prod())
 
@@ -137,7 +142,7 @@ class Space:
             codes = torch.where(self.wide, self.low * (self._log_ratio() * unit).exp(), codes)
         if self.any_discrete:
             codes = torch.where(self.discrete, (codes + unit).floor(), codes)
-        for rows in self.orders:
+        for rows in self.permutations:
             codes[rows] = unit[rows].argsort(0).argsort(0)
         return codes.clamp_min(self.low).clamp_max(self.high)  # three times as fast as one clamp between tensors
 
@@ -154,6 +159,12 @@ class Space:
     def reach(self, codes: Tensor) -> Tensor:
         """A long step from `codes`: each variable's own size, or 1 if it may be near 0, and at most its range."""
         return codes.abs().maximum((~self.wide).double()).minimum(self.width)
+
+    def each_stepped(self, codes: Tensor, rows: Tensor, steps: Tensor) -> Tensor:
+        """R copies (D, R, n) of designs (D, n), in each of which one of the `rows` (R,) has taken its step (R, n)."""
+        moved = codes[:, None].repeat(1, len(rows), 1)
+        moved[rows, torch.arange(len(rows), device=self.device)] += steps
+        return moved
 
     def widened(self, slopes: Tensor) -> Tensor:
         """Slopes by the free variables (M, F) as slopes by all of them (M, D)."""

@@ -90,9 +90,14 @@ def read_labels(cells: Any) -> Array:
     return np.array([cell.strip() if isinstance(cell, str) else cell for cell in cells], dtype=object)
 
 
+def is_frame(values: Any) -> bool:
+    """Whether it is a DataFrame, without importing pandas."""
+    return hasattr(values, "iloc") and hasattr(values, "columns")
+
+
 def by_name(values: Any, variables: Mapping[str, Real]) -> Any:
     """A DataFrame as a dict of arrays. Anything else is returned as it came, and None as {}."""
-    if not hasattr(values, "iloc") or not hasattr(values, "columns"):
+    if not is_frame(values):
         return {} if values is None else values
     header, named = [str(title) for title in values.columns], {}
     for name, positions in match_columns(header, variables).items():

@@ -13,7 +13,9 @@ import math
 import torch
 from torch import Tensor
 
-from nnopt.problem.limits import WORST, ZERO_SHARE, Evaluation, Limits
+from nnopt.problem.batches import finite
+from nnopt.problem.limits import ZERO_SHARE, Limits
+from nnopt.problem.ranking import WORST_VIOLATION, Evaluation
 from nnopt.problem.space import Space
 
 # An element below this share of its vector's largest is rounding error about zero.
@@ -33,7 +35,7 @@ def verdict(limits: Limits, found: Evaluation, terms: Tensor | None) -> Evaluati
     excess, ends = limits.excess(found.residuals), limits.ends(found.values).abs()
     scale = _scale(limits, found, terms)
     # How badly a limit is broken must not rest on its terms, which are measured only where they can decide.
-    amount = excess.clamp(max=WORST)
+    amount = excess.clamp(max=WORST_VIOLATION)
     broken_scale = torch.where(ends > 0, ends, amount / (amount + 2 * limits.tolerance))
     scale = torch.where(excess > limits.tolerance * scale, broken_scale, scale)
     scale = torch.where(limits.absolute > 0, limits.measure(found.values)[1], scale)
@@ -45,7 +47,7 @@ def reported_violation(limits: Limits, values: Tensor, feasible: Tensor) -> Tens
     found = verdict(limits, limits.judge(values), None)
     excess = limits.excess(found.residuals)
     relative = torch.where(feasible, (excess / found.scale).clamp(max=limits.tolerance), excess / found.scale)
-    return torch.where(limits.absolute > 0, excess, relative).amax(0).clamp(0, WORST)
+    return torch.where(limits.absolute > 0, excess, relative).amax(0).clamp(0, WORST_VIOLATION)
 
 
 def undecided(limits: Limits, found: Evaluation) -> Tensor:
@@ -53,12 +55,12 @@ def undecided(limits: Limits, found: Evaluation) -> Tensor:
     excess = limits.excess(found.residuals) / limits.tolerance
     unmet = excess > limits.with_absolute(_scale(limits, found, None))
     hopeless = excess > limits.with_absolute(_scale(limits, found, torch.full_like(excess, math.inf)))
-    return unmet & ~hopeless.any(0) & (found.rank < math.inf)
+    return unmet & ~hopeless.any(0) & found.defined
 
 
 def terms_of(limits: Limits, space: Space, residuals: Tensor, jacobian: Tensor, x: Tensor, variables: Tensor) -> Tensor:
     """Of `residuals` (M, n), from their Jacobian (M, V, n) by these rows of the designs `x` (D, n)."""
-    slopes = jacobian.nan_to_num(0, 0, 0)
+    slopes = finite(jacobian)
     parts = slopes * x[variables]
     terms = parts.abs().sum(1)
     if limits.equalities or limits.linear_equalities:
@@ -94,7 +96,7 @@ def _cancelled(residuals: Tensor) -> Tensor:
     A difference of nearly equal numbers is a whole multiple of their last binary place, as 0.1 + 0.2 − 0.3 = 2⁻⁵⁴ is.
     That needs no derivative, so it also covers constants and permutations.
     """
-    mantissa, exponent = torch.frexp(residuals.nan_to_num(0, 0, 0))
+    mantissa, exponent = torch.frexp(finite(residuals))
     digits = (mantissa * 2**53).long()
     # Digits may also end in zeros by chance, so only 2⁻⁷ of that size is credited: a slack of 35 last places at the
     # default tolerance. Beyond the cap, a round number such as 2⁻³⁰ would pass for a rounding error.

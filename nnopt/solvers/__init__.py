@@ -1,1 +1,1 @@
-"""The one loop, its result, and the methods that run in it."""
+"""`solve`, the protocol that every solver follows, and the built-in ones."""

@@ -1,40 +1,37 @@
-"""`solve`, and its choice of a solver."""
+"""`solve`: a solver, then the refinement, through the driver."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import fields
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from nnopt.problem.checks import as_device
-from nnopt.problem.definition import Problem
-from nnopt.problem.evaluator import PIECE, Evaluator
-from nnopt.problem.gate import Gate
-from nnopt.problem.probe import open_gate
-from nnopt.solvers.annealing import Annealing
-from nnopt.solvers.cuckoo import Cuckoo
-from nnopt.solvers.local import Local, refine_designs
-from nnopt.solvers.loop import Callback, Loop, Steps
-from nnopt.solvers.policy import Policy
-from nnopt.solvers.result import Result
-from nnopt.solvers.run import (
-    Allowance,
-    Batch,
-    Finished,
-    assemble,
-    chunk_size,
-    evaluating,
-    read_batch,
-    run_chunks,
-)
-from nnopt.solvers.streams import Streams
+from nnopt.engine.assembly import assemble, empty_result
+from nnopt.engine.batch import read_batch
+from nnopt.engine.driver import Job, drive
+from nnopt.engine.loop import Steps
+from nnopt.engine.progress import Callback, check_callback
+from nnopt.engine.result import Result
+from nnopt.engine.search import Search
+from nnopt.engine.starting import evaluate_start, probe_batch
+from nnopt.model.budget import Allowance
+from nnopt.model.connection import connect
+from nnopt.model.interface import Calls, Model
+from nnopt.model.probing import Probe
+from nnopt.problem.checks import describe
+from nnopt.problem.definition import Problem, check_problem
+from nnopt.problem.devices import as_device
+from nnopt.solvers.defaults import default_solver
+from nnopt.solvers.local.method import Local, refine_designs
+from nnopt.solvers.protocol import Solver, check_solver, habits_of, population_of, run
 
-Solver = Policy | Annealing | Cuckoo | Local
-
+HISTORY_POINTS = 256
 # What a search leaves for refinement: a share of the time, and of the budget up to a number of designs.
 REFINE_TIME, REFINE_BUDGET, REFINE_DESIGNS = 0.1, 0.3, 2000
+# Designs for a solver that may never end, if neither a budget nor a deadline is given: the budget of the published
+# comparisons, and far fewer where calls are costly.
+DEFAULT_DESIGNS, COSTLY_DESIGNS = 25_000, 1000
 
 
 def solve(
@@ -53,7 +50,7 @@ def solve(
     """Finds the best design for one set of parameters, or for a batch of them.
 
     Args:
-        solver: `Policy()`, `Annealing()`, `Cuckoo()` or `Local()`; None picks one for the problem.
+        solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()` or your own; None picks one for the problem.
         parameters, start: dicts by name, or DataFrames. One more leading axis makes a batch.
         refine: run `Local` on the best designs of any other solver.
         budget: the most rows that the model receives for each instance.
@@ -61,105 +58,49 @@ def solve(
         seed: a sequence of seeds makes a batch of independent runs.
         callback: gets a `Progress` after each step, and may return True to stop.
     """
-    allowance, device = Allowance.read(budget, seconds), as_device(device)
-    check_call(problem, callback)
-    if not isinstance(solver, Solver | None):
-        hint = "; add the parentheses" * isinstance(solver, type) + "; did you mean parameters=?" * isinstance(
-            solver, dict
-        )
-        raise TypeError(f"solver must be Policy(), Annealing(), Cuckoo(), Local() or None, got {solver!r:.80}{hint}")
-    if isinstance(solver, Policy):
-        solver.check(problem)
-    with evaluating(problem, device) as evaluator:
+    began, allowance, device = time.perf_counter(), Allowance.read(budget, seconds), as_device(device)
+    check_problem(problem)
+    check_callback(callback)
+    if solver is not None:
+        check_solver(solver, problem)
+    with connect(problem, device) as connection:
         batch = read_batch(problem, device, parameters, start, seed)
-        evaluator.expect(batch.parameters)
-        if not len(batch.seeds) and not evaluator.simulation:  # an empty batch still names its outputs
-            nominal = evaluator.parameter_space.nominal
-            open_gate(Gate(evaluator, nominal, batch.seeds.new_zeros(1), budget=1), evaluator.space.nominal)
-        finished, solver = solve_batch(evaluator, solver, batch, refine, allowance, callback)
-        extrapolated = torch.zeros_like(batch.seeds, dtype=torch.bool)
-        return assemble(evaluator, batch, finished, extrapolated, describe(solver or Local()), allowance)
+        allowance = _bounded(allowance, solver, connection.calls)
+        if (probe := probe_batch(connection, problem, batch, allowance)) is None:
+            return empty_result(problem, batch, describe(solver or Local()))
+        model = probe.model
+        solver = default_solver(model, len(batch.seeds)) if solver is None else solver
+        job = solving(model, solver, refine, allowance.calls)._replace(history=HISTORY_POINTS)
+        return assemble(model, batch, drive(model, batch, allowance, job, probe, callback), describe(solver), began)
 
 
-def solve_batch(
-    evaluator: Evaluator,
-    solver: Solver | None,
-    batch: Batch,
-    refine: bool,
-    allowance: Allowance,
-    callback: Callback | None,
-) -> tuple[Finished, Solver | None]:
-    """The answers, and the solver that gave them."""
-
-    def chunk() -> int:
-        if solver is None or not hasattr(evaluator, "traits"):
-            return _first_chunk(evaluator, solver)
-        return chunk_size(
-            evaluator,
-            solver.width(evaluator, allowance.budget),
-            2 if refine or isinstance(solver, Local | Policy) else 0,
-        )
-
-    def begin(gate: Gate, part: slice) -> Callable[[Loop], object]:
-        nonlocal solver
-        first = gate.space.nominal.expand(-1, gate.size) if batch.start is None else batch.start[:, part]
-        open_gate(gate, first)
-        chosen = solver = solver or default_solver(evaluator, len(batch.seeds))
-        return lambda loop: loop.run(search(gate, chosen, first, refine))
-
-    return run_chunks(evaluator, batch, allowance, callback, chunk, begin), solver
+def _bounded(allowance: Allowance, solver: Solver | None, calls: Calls) -> Allowance:
+    if solver is None or habits_of(solver).ends or min(allowance) < math.inf:
+        return allowance
+    return Allowance(calls.replications * (COSTLY_DESIGNS if calls.costly else DEFAULT_DESIGNS))
 
 
-def check_call(problem: Any, callback: Any) -> None:
-    if not isinstance(problem, Problem):
-        raise TypeError(f"problem must be an nnopt.Problem, got {problem!r:.80}")
-    if callback is not None and not callable(callback):
-        raise TypeError(f"callback must be a function or None, got {callback!r:.80}")
+def solving(model: Model, solver: Solver, refine: bool, budget: float) -> Job:
+    def begin(search: Search, probe: Probe | None) -> Steps[None]:
+        evaluate_start(search, probe)
+        return search_and_refine(search, solver, refine)
+
+    return Job(begin, population_of(solver, model, budget), derivatives=True)
 
 
-def _first_chunk(evaluator: Evaluator, solver: Solver | None) -> int:
-    """Before the model has been seen, only the number of variables says what fits."""
-    size = evaluator.space.size
-    each = 200 + 40 * size + 2 * len(evaluator.space.free) ** 2 + 2 * evaluator.parameter_space.size
-    designs = solver.starts if isinstance(solver, Local) else 8
-    return max(
-        1,
-        PIECE[evaluator.device.type] // 4 // (designs * each),
-    )
-
-
-def default_solver(evaluator: Evaluator, instances: float) -> Solver:
-    """The solver that the benchmarks show to be best for this kind of problem and batch."""
-    space = evaluator.space
-    if evaluator.simulation:
-        return Annealing() if space.orders else Local(rounds=24)
-    if space.orders or (len(space.stepped) and not len(space.free)):
-        return Annealing()
-    # A small batch of a small model is bound by overhead, so that more starts come almost free.
-    free = len(space.free)
-    cost = free * (evaluator.traits.footprint + free**2 // 8)
-    return Local(starts=max(2, min(32 if instances <= 64 else 8, 2**25 // (1 + cost))), rounds=48)
-
-
-def search(gate: Gate, solver: Solver, first: Tensor, refine: bool) -> Steps[None]:
-    """Runs the solver, then the refinement, on an open gate."""
-    if gate.evaluator.traits.hopeless:
+def search_and_refine(search: Search, solver: Solver, refine: bool) -> Steps[None]:
+    """On a search whose instances each have a design already."""
+    budget = search.budget
+    if search.facts.hopeless:
         return
-    budget, deadline, random = gate.budget, gate.deadline, Streams(gate.seeds)
-    if refine and not isinstance(solver, Local):
-        gate.budget -= int(min(REFINE_BUDGET * budget, REFINE_DESIGNS * gate.evaluator.replications))
-        gate.deadline = time.perf_counter() * REFINE_TIME + deadline * (1 - REFINE_TIME)
-    promising = yield from solver.search(gate, first, random)
-    if promising is not None and refine:
-        gate.budget, gate.deadline, gate.refused = budget, deadline, None
-        yield from refine_designs(gate, promising, random)
-    elif promising is not None:
-        gate.can_afford(gate.everyone())
-
-
-def describe(settings: Any) -> str:
-    """A dataclass by its name and the settings that are not the defaults."""
-    changed = [
-        f"{f.name}={getattr(settings, f.name)!r}" for f in fields(settings) if getattr(settings, f.name) != f.default
-    ]
-    return f"{type(settings).__name__}({', '.join(changed)})"
+    if habits_of(solver).refines:
+        yield from run(solver, search)
+    elif not refine:
+        yield from run(solver, search)
+        budget.ask(search.everyone())  # a search that has used its whole budget was ended by it
+    else:
+        kept = int(min(REFINE_BUDGET * budget.calls, REFINE_DESIGNS * budget.replications))
+        deadline = REFINE_TIME * time.perf_counter() + (1 - REFINE_TIME) * budget.deadline
+        with search.within(budget.stage(budget.calls - kept, deadline)):
+            promising = yield from run(solver, search)
+        yield from refine_designs(search, promising)

@@ -1,0 +1,43 @@
+"""A call's instances, read from the user's arguments."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnopt.problem.definition import Problem
+from nnopt.problem.table import by_name, is_frame
+
+
+class Batch(NamedTuple):
+    parameters: Tensor  # (P, N)
+    start: Tensor | None  # (D, N)
+    seeds: Tensor  # (N,)
+    batched: bool = True  # else N is 1, and the user gave no instance axis
+    index: Any = None  # of the DataFrame that the instances came from
+
+
+def read_batch(
+    problem: Problem, device: torch.device, parameters: Any, start: Any, seed: Any, what: str = "start"
+) -> Batch:
+    """`what` names the designs in errors."""
+    space, parameter_space = problem.spaces(device)
+    index = next((table.index for table in (parameters, start) if is_frame(table)), None)
+    parts = {"parameters": parameter_space.read(by_name(parameters, problem.parameters), "parameter")}
+    if start is not None:
+        parts[what] = space.read(by_name(start, problem.variables), what, fill=True)
+        space.check_inside(parts[what][0], what)
+    if isinstance(seed, int) and seed >= 0 and start is None:
+        codes, batched = parts["parameters"]
+        return Batch(codes, None, torch.full(codes.shape[1:], seed, device=device), batched, index)
+    seeds = np.asarray(seed.cpu() if isinstance(seed, Tensor) else seed)
+    if seeds.ndim > 1 or (seeds.size and (seeds.dtype.kind not in "iu" or seeds.min() < 0)):
+        raise ValueError(f"seed must be a whole number from 0, or a sequence of them, got {seed!r:.80}")
+    parts["seed"] = torch.from_numpy(seeds.astype(np.int64).reshape(1, -1)).to(device), seeds.ndim == 1
+    lengths = {name: matrix.shape[1] for name, (matrix, batched) in parts.items() if batched}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"batches must have the same length, got {lengths}")
+    size = next(iter(lengths.values()), 1)
+    whole = {name: matrix.expand(-1, size) for name, (matrix, _) in parts.items()}
+    return Batch(whole["parameters"], whole.get(what), whole["seed"][0], bool(lengths), index)

@@ -1,0 +1,99 @@
+"""What relaxing limits would gain, where the optimum's derivatives can tell.
+
+While the same limits and bounds bind, relaxing them by Δ moves the optimum by dx and the multipliers by dλ
+(Fiacco, Introduction to Sensitivity and Stability Analysis in Nonlinear Programming, 1983):
+
+    H dx + Aᵀ dλ = 0,    A dx = Δ,    gain = (λ + dλ/2)·Δ,
+
+for the Lagrangian's Hessian H and the binding limits' Jacobian A. There is no figure if that has no solution, as when
+another limit holds the same face, or if the step is long or changes what binds. Derivatives cannot see a kink ahead,
+so the model must confirm each figure at the moved design.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nnopt.engine.search import Search
+from nnopt.problem.limits import Limits
+from nnopt.problem.space import Space
+
+# A limit or bound binds if it is within this share of its size, or of the reach.
+BINDING = 1e-6
+# The longest step, as a share of the reach, and the largest second-order share of the gain, that are trusted.
+TRUSTED = 0.1
+RELAXED = 0.01  # the share by which a limit is relaxed
+CONFIRMED = 0.03  # how closely the model must bear a figure out
+
+
+class Optimum(NamedTuple):
+    """What is known at a single instance's confirmed design, by the F free variables."""
+
+    jacobian: Tensor  # (1 + M, F), of the objective and the residuals
+    hessian: Tensor  # (F, F), of the Lagrangian
+    multipliers: Tensor  # (M,)
+
+
+class Sensitivity(NamedTuple):
+    sizes: Tensor  # (M,): each limit's magnitude, or for a limit of 0, that of its terms
+    gains: dict[str, float]  # by limited name, from relaxing it by RELAXED of its size
+
+
+def sensitivity(search: Search, optimum: Optimum) -> Sensitivity:
+    """At a single instance's best design. Each figure costs one evaluation, if the budget has it."""
+    space, limits, x = search.space, search.limits, search.incumbent.x
+    here, ends = limits.judge(search.incumbent.values), limits.ends(search.incumbent.values)[:, 0].abs()
+    residuals, sizes = here.residuals[:, 0], ends.where(ends != 0, optimum.jacobian[1:].abs() @ x[space.free, 0].abs())
+    relaxable = ~limits.equality[:, 0]
+    binding = (relaxable & (residuals >= -BINDING * sizes)).tolist()
+    gains = {}
+    for name in dict.fromkeys(side.name for side, binds in zip(limits.sides, binding) if binds):
+        change = RELAXED * sizes * relaxable * sizes.new_tensor([side.name == name for side in limits.sides])
+        if search.budget.remaining < 1 or not (expected := _expected(limits, space, optimum, x, residuals, change)):
+            continue
+        figure, step = expected
+        there = search.evaluate_codes(x.index_add(0, space.free, step[:, None]).clamp(space.low, space.high))
+        # The step is straight, so it misses curved limits a little. The multipliers price that.
+        missed = there.residuals[:, 0] - change
+        gained = here.objective - there.objective - optimum.multipliers @ missed
+        if (gained - figure).abs() <= CONFIRMED * figure and (missed <= TRUSTED * RELAXED * sizes)[relaxable].all():
+            gains[name] = figure
+    return Sensitivity(sizes, gains)
+
+
+def _expected(
+    limits: Limits, space: Space, optimum: Optimum, x: Tensor, residuals: Tensor, change: Tensor
+) -> tuple[float, Tensor] | None:
+    """The gain and the step (F,) from `x` (D, 1) with `residuals` (M,), if each limit is relaxed by its `change`."""
+    reach, below, above = (part[space.free, 0] for part in (space.reach(x), x - space.low, space.high - x))
+    # Steps are in units of the reach, each limit in units of its slope, and the objective of its own.
+    gradient, rows = optimum.jacobian[0] * reach, optimum.jacobian[1:] * reach
+    norms, unit = rows.norm(dim=1).clamp(min=1e-300), gradient.norm()
+    rows, residuals, change = rows / norms[:, None], residuals / norms, change / norms
+    hessian, multipliers = optimum.hessian * reach * reach[:, None] / unit, optimum.multipliers * norms / unit
+    binds, loose = limits.equality[:, 0] | (residuals > -BINDING), below.minimum(above) > BINDING * reach
+    held, size = rows[binds][:, loose], int(loose.sum())
+    matrix = torch.cat(
+        [torch.cat([hessian[loose][:, loose], held.T], 1), torch.nn.functional.pad(held, (0, len(held)))]
+    )
+    wanted = torch.cat([change.new_zeros(size), change[binds]])
+    if not size or not matrix.isfinite().all():
+        return None
+    # The shift keeps limits that merely repeat one another from making the matrix singular.
+    shifts = torch.cat([change.new_full((size,), 1e-10), change.new_full((len(held),), -1e-10)])
+    solution = torch.linalg.solve_ex(matrix + shifts.diag(), wanted).result
+    step, shift = torch.zeros_like(reach), torch.zeros_like(multipliers)
+    step[loose], shift[binds] = solution[:size], solution[size:]
+    first, second = multipliers @ change, shift @ change / 2
+    on_bounds = gradient / unit + multipliers @ rows
+    trusted = (
+        (matrix @ solution - wanted).norm() <= 1e-3 * wanted.norm()
+        and second.abs() < TRUSTED * first
+        and step.abs().max() <= TRUSTED
+        and ((-below <= step * reach) & (step * reach <= above)).all()
+        and (residuals + rows @ step <= change)[~binds].all()
+        and (multipliers + shift >= -BINDING)[~limits.equality[:, 0]].all()
+        and ((on_bounds + hessian @ step + shift @ rows) * (above - below).sign() >= -BINDING)[~loose].all()
+    )
+    return (float(unit * (first + second)), step * reach) if trusted else None

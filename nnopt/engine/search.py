@@ -1,0 +1,227 @@
+"""`Search`: all that a solver is given. It counts, enforces the budget and keeps the best design.
+
+It speaks two layouts. An author's methods, which come first, take points of the unit box with the instance axis
+first. The rest take codes with the batch last, for methods that need exact designs or only some of the instances.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nnopt.engine import differences
+from nnopt.engine.claims import Claims
+from nnopt.engine.found import Found, by_instance
+from nnopt.engine.incumbent import Incumbent
+from nnopt.engine.referee import Referee
+from nnopt.engine.streams import Streams
+from nnopt.model.budget import Budget
+from nnopt.model.interface import Model
+from nnopt.nlp.program import Expansion
+from nnopt.problem.batches import finite, take
+from nnopt.problem.checks import check_count
+from nnopt.problem.ranking import Evaluation, alike
+from nnopt.problem.verdict import verdict
+
+
+class Search:
+    """A batch of instances of one problem, each to be solved on its own.
+
+    Attributes:
+        instances: how many there are.
+        size: coordinates of a design. One of an integer or a choice picks the cell that it is in, and those of a
+            permutation give it by their order.
+        device: where every tensor lives.
+        costly: whether a call is worth more than any arithmetic that could save it.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        parameters: Tensor,
+        seeds: Tensor,
+        budget: Budget,
+        first: Tensor | None = None,
+        incumbent: Incumbent | None = None,
+    ) -> None:
+        """`parameters` are (P, N), and `first` (D, N) are the designs to start from, if not the nominal one."""
+        self.model, self.facts, self.limits, self.costly = model, model.facts, model.facts.limits, model.calls.costly
+        self.parameters, self.seeds, self.budget, self._first = parameters, seeds, budget, first
+        self.space, self.device = model.problem.spaces(model.device)[0], model.device
+        self.instances, self.size = parameters.shape[1], self.space.size
+        self.incumbent = incumbent or Incumbent(self.limits, self.size)
+        self.referee = Referee(model, parameters, seeds, self.incumbent)
+
+    def uniform(self, count: int) -> Tensor:
+        """(instances, count, size) in [0, 1). An instance's numbers depend on its seed alone."""
+        check_count(count, "the count of designs")
+        return self.random.uniform(self.size, count).double().permute(2, 1, 0)
+
+    def normal(self, count: int) -> Tensor:
+        """(instances, count, size), standard normal."""
+        check_count(count, "the count of designs")
+        return self.random.normal(self.size, count).double().permute(2, 1, 0)
+
+    def evaluate(self, unit: Any) -> Found:
+        """Points (instances, K, size), each moved into the box first. A coordinate that is NaN counts as 0.5.
+
+        If they require a gradient, `loss`, `objective` and `residuals` carry it, at the cost of `derivatives`.
+        """
+        unit = self.inside(unit)
+        if unit.requires_grad:
+            return self.derivatives(unit)
+        with torch.no_grad():
+            return Found(unit, self.referee.call(self.budget, self.to_codes(unit), None)[1], self.limits)
+
+    def derivatives(self, unit: Any) -> Found:
+        """`evaluate`, with `gradient` and `jacobian`. They are 0 by discrete variables, and where they do not exist.
+
+        A model without exact ones is called once more for each real variable.
+        """
+        unit, space = self.inside(unit), self.space
+        with torch.no_grad():
+            x = self.to_codes(unit.detach())
+            if self.facts.derivatives and len(space.free):
+                _, judged, (jacobian, *_) = self.referee.call(self.budget, x, None, derivatives=True)
+                jacobian = self.facts.with_linear(jacobian)
+            else:
+                found, judged, _ = self.referee.call(self.budget, x, None)
+                jacobian = self._differences(x, None, found, differences.FINE_STEP)
+            slopes = x.new_zeros(len(jacobian), *x.shape)
+            slopes.index_copy_(1, space.free, finite(jacobian) * space.stretch(x)[space.free])
+        if unit.requires_grad:
+            # The values, plus a term that is 0 but has the right gradient.
+            linear = (slopes * (unit - unit.detach()).permute(2, 1, 0).flatten(1)).sum(1)
+            judged = judged._replace(objective=judged.objective + linear[0], residuals=judged.residuals + linear[1:])
+        return Found(unit, judged, self.limits, by_instance(slopes, self.instances))
+
+    @property
+    def start(self) -> Tensor:
+        """(instances, 1, size): the user's start, else the nominal design. It has been evaluated already."""
+        return self.to_unit(self.first)
+
+    @property
+    def best(self) -> Found:
+        """Each instance's best design so far, with K = 1. It is the answer, whatever the solver returns."""
+        best = self.incumbent.copy()
+        judged = verdict(self.limits, self.limits.judge(best.values), None)
+        return Found(self.to_unit(best.x), judged._replace(violation=best.violation, key=best.key), self.limits)
+
+    @property
+    def equalities(self) -> Tensor:
+        """(limits,): which of the residuals must be 0."""
+        return self.limits.equality[:, 0].clone()
+
+    @property
+    def remaining(self) -> float:
+        """How many more designs every instance can afford; perhaps infinity."""
+        return self.budget.remaining
+
+    @property
+    def progress(self) -> float:
+        """The share of the solver's budget or time that is gone, from 0 to 1, for schedules."""
+        return min(1.0, self.budget.spent())
+
+    def to_codes(self, unit: Tensor) -> Tensor:
+        """Points (N, K, D) as K copies of the batch (D, K·N)."""
+        return self.space.from_unit(unit.permute(2, 1, 0).flatten(1))
+
+    def to_unit(self, x: Tensor) -> Tensor:
+        """K copies of the batch (D, K·N) as points (N, K, D)."""
+        return by_instance(self.space.to_unit(x), self.instances)
+
+    def inside(self, unit: Any) -> Tensor:
+        points = unit if isinstance(unit, Tensor) else torch.as_tensor(unit, dtype=torch.float64, device=self.device)
+        if points.ndim != 3 or (len(points), points.shape[2]) != (self.instances, self.size) or not points.shape[1]:
+            raise ValueError(
+                f"designs must have shape (instances, K, size) = ({self.instances}, K, {self.size}), "
+                f"got {tuple(points.shape)}"
+            )
+        return points.to(self.device, torch.float64).nan_to_num(nan=0.5).clamp_(0, 1)
+
+    @cached_property
+    def random(self) -> Streams:
+        return Streams(self.seeds)
+
+    @cached_property
+    def claims(self) -> Claims:
+        return Claims(self.instances, self.limits.count, self.size, self.device)
+
+    @property
+    def has_claims(self) -> bool:
+        return "claims" in vars(self)
+
+    @property
+    def first(self) -> Tensor:
+        """(D, N): `start`, as codes."""
+        return self.space.nominal.expand(-1, self.instances) if self._first is None else self._first
+
+    @property
+    def reusable(self) -> bool:
+        """Whether values alone give a design's evaluation. A mean of replications has its margins too."""
+        return self.model.calls.replications == 1
+
+    def everyone(self, copies: int = 1) -> Tensor:
+        return self.budget.everyone(copies)
+
+    def alike(self, key: Tensor, other: Tensor) -> Tensor:
+        return alike(key, other, self.limits.spread)
+
+    def evaluate_codes(self, x: Tensor, owner: Tensor | None = None) -> Evaluation:
+        """Designs (D, n), with `owner` as in `Referee`. Limits near zero are on the box's scale, which is smoother."""
+        return self.referee.call(self.budget, x, owner)[0]
+
+    def expand(self, x: Tensor, owner: Tensor | None = None, weights: Tensor | None = None) -> Expansion:
+        """Exact first derivatives, and given `weights` (K, n), the Hessian of the weighted sum."""
+        found, _, derivatives = self.referee.call(self.budget, x, owner, derivatives=True, weights=weights)
+        return Expansion(found, *derivatives)
+
+    def linearize(
+        self, x: Tensor, owner: Tensor | None, found: Evaluation | None = None, step: float = differences.FINE_STEP
+    ) -> tuple[Evaluation, Tensor]:
+        """The evaluation at `x`, and the whole Jacobian (1 + M, F, n): exact if it can be, else by differences.
+
+        Passing what was already `found` at `x` saves the differences that call.
+        """
+        if self.facts.derivatives:
+            found, jacobian, _ = self.expand(x, owner)
+            return found, self.facts.with_linear(jacobian)
+        found = found or self.evaluate_codes(x, owner)
+        return found, self._differences(x, owner, found, step)
+
+    def _differences(self, x: Tensor, owner: Tensor | None, found: Evaluation, step: float) -> Tensor:
+        whose = self.everyone(x.shape[1] // self.instances) if owner is None else owner
+        wanted = found.defined & self.budget.ask(whose, len(self.space.free) + 1)
+        return differences.slopes(
+            self.space, lambda moved, column: self.evaluate_codes(moved, whose[column]), x, found, wanted, step
+        )
+
+    def recall(self, x: Tensor, owner: Tensor) -> Evaluation | None:
+        """The evaluation of designs that are all their instances' best, if it can be had without a call."""
+        if not self.reusable or not torch.equal(x, take(self.incumbent.x, owner)):
+            return None
+        return self.limits.judge(take(self.incumbent.values, owner))
+
+    @contextmanager
+    def within(self, stage: Budget) -> Iterator[None]:
+        """For the block, calls are granted by a stage of the budget."""
+        whole, self.budget = self.budget, stage
+        try:
+            yield
+        finally:
+            self.budget = whole
+
+    @contextmanager
+    def only(self, instances: Tensor) -> Iterator["Search"]:
+        """A search of some of the instances, from their best designs. What it finds and spends comes back."""
+        best, parameters = self.incumbent.among(instances), take(self.parameters, instances)
+        with self.budget.among(instances) as budget:
+            part = Search(self.model, parameters, self.seeds[instances], budget, best.x.clone(), best)
+            try:
+                yield part
+            finally:
+                self.incumbent.adopt(instances, best)
+                self.claims.adopt(instances, part.claims)

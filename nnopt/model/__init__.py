@@ -1,0 +1,1 @@
+"""Calling the user's model: one interface, and what lies behind it."""

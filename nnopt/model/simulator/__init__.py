@@ -1,0 +1,1 @@
+"""Black boxes: workers, faults and journals."""

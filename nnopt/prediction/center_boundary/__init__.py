@@ -1,0 +1,1 @@
+"""The published predictor. `method` is the paper, offline and online; `levenberg_marquardt` fits its networks."""

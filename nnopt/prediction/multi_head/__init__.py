@@ -1,0 +1,1 @@
+"""The default predictor. Read `method`, then `fitting`; `heads` is its online rule."""

@@ -1,0 +1,85 @@
+"""How large a `MultiHead` training is, where the user has not said.
+
+Work is counted in operations rather than timed, so that a seed gives one result on any machine.
+"""
+
+from dataclasses import dataclass
+
+from nnopt.prediction.labels import Labels
+from nnopt.prediction.training import Training
+
+HEADS = 12  # where optima compete; those that never win are dropped
+DEPTH, WIDTH, ROOMY_WIDTH, ROOMY_FROM = 3, 96, 128, 17
+DIRECT_FROM = 0.25  # the share of the steps after which the objective is learned directly, beside the labels
+
+# Steps. Work is in updates of one weight. A step has an overhead, its weights, and some more for each variable; and
+# if it calls the model, another overhead and some more for each element that the model produces.
+FIT_WORK, STEP_OVERHEAD, PER_VARIABLE, CALL_OVERHEAD, PER_ELEMENT = 1e9, 11_000, 170, 17_000, 85
+MOST_STEPS, MOST_COSTLY_STEPS = 24_000, 6000  # a costly model has too few labels to gain by more
+# The objective is learned directly if the budget has this many calls, and the work allows this many such steps.
+DIRECT_CALLS, DIRECT_STEPS = 2e6, 1800
+
+# Labels. Work is in tensor elements. An iteration has an overhead, the model's derivatives, and a Cholesky factor.
+LABEL_WORK, ITERATION_OVERHEAD, PER_CUBE = 8e9, 400, 1 / 125
+ITERATIONS, COMPETING_ITERATIONS, NEIGHBORS = 8, 60, 30  # of a label; with discrete variables, for each neighbor
+FEWEST_LABELS, MOST_LABELS, MOST_COMPETING_LABELS = 200, 30_000, 100_000
+ANCHORING_LABELS = 4000  # where most is learned from unlabeled instances
+LABEL_ELEMENTS = 2**23  # parameter values in all the labels
+UNLABELED_FROM = 13
+
+
+@dataclass(frozen=True)
+class Plan:
+    several_optima: bool  # the pilot saw instances with more than one
+    heads: int
+    layers: tuple[int, ...]
+    steps: int
+    labels: int  # still to be made
+    learn_from: str
+    unlabeled: bool  # the objective is learned on fresh instances
+
+
+def default_layers(training: Training, several_optima: bool) -> tuple[int, ...]:
+    roomy = several_optima or training.size + training.inputs >= ROOMY_FROM
+    return (ROOMY_WIDTH if roomy and not training.model.calls.costly else WIDTH,) * DEPTH
+
+
+def default_source(training: Training, pilot: Labels) -> str:
+    """What to learn from."""
+    facts, space, limits = training.model.facts, training.space, training.model.facts.limits
+    # A penalty on an equality only adds noise, so any must be met by a projection that no bound spoils.
+    exact = not limits.equalities and (not limits.linear_equalities or bool(space.inside(pilot.x).all()))
+    useful = facts.derivatives and len(space.free) and limits.count and exact
+    affordable = training.budget.calls > DIRECT_CALLS and DIRECT_STEPS * _call_work(training) < FIT_WORK
+    return "both" if useful and affordable else "labels"
+
+
+def learns_unlabeled(training: Training, pilot: Labels, several_optima: bool, learn_from: str) -> bool:
+    """Labels are soon overfitted, while fresh instances never repeat. But those mislead unless each has one optimum."""
+    safe = bool(pilot.feasible.all()) and not several_optima and training.inputs >= UNLABELED_FROM
+    return learn_from == "objective" or (learn_from == "both" and safe)
+
+
+def default_steps(training: Training, layers: tuple[int, ...], learn_from: str) -> int:
+    work: float = STEP_OVERHEAD + sum(width**2 for width in layers) + PER_VARIABLE * training.size
+    if learn_from != "labels":
+        work += (1 - DIRECT_FROM) * _call_work(training)
+    return min(int(FIT_WORK / work), MOST_COSTLY_STEPS if training.model.calls.costly else MOST_STEPS)
+
+
+def default_labels(training: Training, several_optima: bool, unlabeled: bool) -> int:
+    model, space, free = training.model, training.space, len(training.space.free)
+    passes = free if model.needs_autograd and not model.facts.separable else 1
+    work = ITERATION_OVERHEAD + model.facts.footprint * passes + PER_CUBE * free**3
+    work *= (COMPETING_ITERATIONS if several_optima else ITERATIONS) * (NEIGHBORS if len(space.stepped) else 1)
+    if model.calls.costly:  # its budget is what ends the labeling
+        count = MOST_COMPETING_LABELS
+    else:
+        count = max(
+            FEWEST_LABELS, min(MOST_COMPETING_LABELS if several_optima else MOST_LABELS, int(LABEL_WORK / work))
+        )
+    return min(count, ANCHORING_LABELS if unlabeled else count, LABEL_ELEMENTS // training.inputs)
+
+
+def _call_work(training: Training) -> int:
+    return CALL_OVERHEAD + PER_ELEMENT * training.model.facts.footprint

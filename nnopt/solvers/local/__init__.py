@@ -1,0 +1,1 @@
+"""Local search. Read `method`, then `descent`; the other files hold one kind of step each."""
