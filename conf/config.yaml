@@ -7,9 +7,11 @@ defaults:
 command: ???
 parameters: {} # values by name, as in parameters.load=450
 start: {} # a design to start from, as in start.h=60
-input: null # a CSV file of cases; for train, of the samples to learn on
+design: {} # evaluate: the design to check, as in design.h=60
+input: null # a CSV file of cases; for evaluate, of designs; for train, of the samples to learn on
 output: null # where the designs go (CSV), or the ONNX file
 predictor: null # a predictor's safetensors file
+network: null # the function that builds a predictor's own network, as in my_network.build
 optima: null # train: a CSV file with the known design for each row of input
 init: null # train: a predictor to continue from
 refine: true # false skips the local refinement

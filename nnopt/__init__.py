@@ -2,6 +2,7 @@
 
 from nnopt import catalog
 from nnopt.catalog import Truss
+from nnopt.contract import check_method, check_solver
 from nnopt.engine.checking import evaluate
 from nnopt.engine.found import Found
 from nnopt.engine.progress import Progress
@@ -49,6 +50,8 @@ __all__ = [
     "Training",
     "Truss",
     "catalog",
+    "check_method",
+    "check_solver",
     "evaluate",
     "solve",
     "train",

@@ -295,3 +295,41 @@ def test_ctrl_c_saves_the_best_so_far(tmp_path, words, kept):
     assert (
         "Traceback" not in process.communicate()[1] and process.returncode == 130 and (tmp_path / "run" / kept).exists()
     )
+
+
+def test_evaluate_checks_a_design_or_a_table_of_them(run, tmp_path):
+    beam = "evaluate problem=ibeam design.h=80 design.b=50 design.tw=0.9"
+    assert run(f"{beam} design.tf=2.3")[0] == 0 and "BROKEN" in run(f"{beam} design.tf=3")[1]
+    assert "lacks 'tf'" in run(beam)[1] and "needs a design" in run("evaluate problem=ibeam")[1]
+    assert (
+        "unknown variable 'load'" in run(f"{beam} design.load=3")[1]
+        and "no use for budget" in run(f"{beam} budget=3")[1]
+    )
+    (tmp_path / "own.csv").write_text("name;tf;max_area\nA;2,3;300\nB;3;300\nC;3;400\n")
+    assert run(f"{beam} input=own.csv output=checked.csv")[0] == 3
+    verdicts = [(row["name"], row["feasible"]) for row in rows_of(tmp_path / "checked.csv")]
+    assert verdicts == [("A", "True"), ("B", "False"), ("C", "True")]
+
+
+OWN = """
+from torch import nn
+class Sampling:
+    def __init__(self, count=8):
+        self.count = count
+    def search(self, search):
+        while True:
+            yield {"share": search.evaluate(search.uniform(self.count)).feasible}
+def build(inputs, outputs):
+    return nn.Linear(inputs, outputs)
+"""
+
+
+def test_ones_own_solver_and_network(run, tmp_path):
+    (tmp_path / "own_parts.py").write_text(OWN)
+    own = "solve problem=spring solver._target_=own_parts.Sampling"
+    assert "Sampling()" in run(f"{own} solver.count=50 budget=500 hydra.run.dir=run hydra.job.chdir=true")[1]
+    assert "share" in EventAccumulator(str(tmp_path / "run")).Reload().Tags()["scalars"]
+    assert "did you mean 'count'" in run(f"{own} solver.cont=5")[1] and "must name an object" in run(f"{own}s")[1]
+    common = "problem=tvp_parabola predictor=model.safetensors"
+    assert run(f"train {common} method.network=own_parts.build method.steps=20 budget=500")[0] == 0
+    assert "Give network=" in run(f"predict {common}")[1] and run(f"predict {common} network=own_parts.build")[0] == 0

@@ -9,9 +9,14 @@ from experiments.references import sample
 from nnopt import catalog
 from nnopt.model.torch.guard import ESCAPES, function_name
 from tests.helpers import grid_tour
+from tests.pretend_gpu import PretendGpu
 
 cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 SEARCHES = [nnopt.Policy(steps=60), nnopt.Annealing(steps=60), nnopt.Cuckoo(iterations=30)]
+METHODS = [
+    nnopt.MultiHead(heads=2, steps=30, labels=50, learn_from="both"),
+    nnopt.CenterBoundary(samples=50, iterations=2),
+]
 CASES = [
     *((catalog.ibeam, solver) for solver in [None, *SEARCHES]),
     *(
@@ -39,15 +44,78 @@ def test_no_tensor_is_made_on_the_default_device(make, solver):
         assert nnopt.solve(problem, solver, device="cpu").objective == expected
 
 
-@pytest.mark.parametrize(
-    "method",
-    [nnopt.MultiHead(heads=2, steps=30, labels=50), nnopt.CenterBoundary(samples=50, iterations=2)],
-    ids=repr,
-)
+@pytest.mark.parametrize("method", METHODS, ids=repr)
 def test_nor_in_training_and_prediction(method):
     problem = catalog.welded_beam()
     with torch.device("meta"):
         assert nnopt.train(problem, method).predict({"load": [4000, 12000]}, refine=False).feasible.all()
+
+
+@pytest.mark.parametrize(("make", "solver"), CASES)
+def test_devices_never_mix_and_no_result_depends_on_the_order_of_writes(make, solver):
+    expected = nnopt.solve(make(), solver, budget=1000)
+    with PretendGpu() as gpu:
+        result = nnopt.solve(make(), solver, budget=1000, device="cuda")
+        assert result.objective.is_cuda and str(result) and len(result.to_frame()) == 1
+        assert float(result.objective) == pytest.approx(float(expected.objective), rel=1e-6)
+    assert not +gpu.unordered
+
+
+@pytest.mark.parametrize("method", METHODS, ids=repr)
+def test_nor_do_they_in_training_saving_and_prediction(method, tmp_path):
+    problem = catalog.welded_beam()
+    with PretendGpu() as gpu:
+        nnopt.train(problem, method, budget=4000, device="cuda").save(tmp_path / "file")
+        predictor = nnopt.Predictor.load(tmp_path / "file", problem, "cuda")
+        result = predictor.predict({"load": [4000, 12000]})
+        checked = nnopt.evaluate(problem, result.x, parameters=result.parameters, device="cuda")
+        assert checked.feasible.all() and checked[1].objective.is_cuda
+    assert not +gpu.unordered
+
+
+def with_constants(table):
+    def model(x):
+        return ((x @ table.T - table[:, 0] / 2) ** 2).sum(-1)
+
+    return nnopt.Problem(model, variables={"x": nnopt.Real(-1, 1, size=3)})
+
+
+@pytest.mark.parametrize(
+    ("make", "kind", "setting"),
+    [
+        (catalog.truss10, nnopt.Policy, "steps"),
+        (grid_tour, nnopt.Annealing, "steps"),
+        (lambda: with_constants(torch.eye(3)), nnopt.Cuckoo, "iterations"),
+    ],
+)
+def test_uploads_do_not_grow_with_the_steps(make, kind, setting):
+    counts = []
+    for steps in (1, 20, 40):  # the first fills the caches
+        with PretendGpu() as gpu:
+            nnopt.solve(make(), kind(**{setting: steps}), refine=False, budget=10**6, device="cuda")
+        counts.append(gpu.uploads)
+    assert counts[1] == counts[2] > 0
+
+
+def test_a_constant_on_another_gpu_is_brought_over():
+    with PretendGpu():
+        problem = with_constants(torch.eye(3, dtype=torch.float64, device="cuda:0"))
+        result = nnopt.solve(problem, nnopt.Local(), device="cuda:1")
+        assert result.objective.device == torch.device("cuda:1") and result.objective < 1e-12
+
+
+def test_a_constant_that_changes_during_a_run_is_uploaded_again():
+    shift = torch.zeros(2, dtype=torch.float64)
+    problem = nnopt.Problem(lambda x: (x - shift).square().sum(-1), variables={"x": nnopt.Real(-2, 2, size=2)})
+    seen = []
+
+    def move(progress):
+        seen.append(float(progress.outputs["objective"].min()))
+        shift.fill_(100)
+
+    with PretendGpu():
+        nnopt.solve(problem, nnopt.Cuckoo(iterations=1), refine=False, callback=move, device="cuda")
+    assert seen[0] < 8 and seen[1] > 1e4
 
 
 class Waits(TorchFunctionMode):

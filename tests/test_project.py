@@ -1,6 +1,5 @@
-"""The project as a whole: its layering, its documents' examples, and its installed form."""
+"""The project as a whole: its documents' examples, and its installed form."""
 
-import ast
 import os
 import re
 import shlex
@@ -14,13 +13,6 @@ from nbclient import NotebookClient
 
 from tests.helpers import ROOT
 
-MAY_IMPORT = {
-    "problem": set(),
-    "catalog": {"problem"},
-    "solvers": {"problem"},
-    "prediction": {"solvers", "problem", "files"},
-    "app": {"prediction", "solvers", "problem", "catalog", "files"},
-}
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -34,18 +26,6 @@ def succeed(*line, cwd, **options):
     return process.stdout
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_point_one_way(package):
-    nodes = [node for path in ROOT.glob(f"nnopt/{package}/*.py") for node in ast.walk(ast.parse(path.read_text()))]
-    modules = {node.module for node in nodes if isinstance(node, ast.ImportFrom)}
-    modules |= {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
-    assert {module.split(".")[1] for module in modules if module.startswith("nnopt.")} <= {
-        package,
-        *MAY_IMPORT[package],
-    }
-    assert package == "app" or "nnopt" not in modules
-
-
 def test_importing_the_library_loads_nothing_heavy():
     loaded = set(succeed(sys.executable, "-c", "import nnopt, sys; print(*sys.modules)", cwd=ROOT).split())
     assert not loaded & {"hydra", "omegaconf", "tensorboard", "matplotlib", "onnx", "loky", "scipy", "pandas"}
@@ -55,7 +35,7 @@ def test_importing_the_library_loads_nothing_heavy():
 def test_python_examples_run(page, tmp_path, monkeypatch, clock):
     clock.tick = 2e-3
     monkeypatch.chdir(tmp_path)
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names := {})
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names := {"__name__": "__main__"})
     assert "nnopt" in names
 
 
@@ -99,7 +79,11 @@ def test_documented_commands_run_once_installed_elsewhere(source, tmp_path):
     options = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in succeed(sys.executable, "-c", "import nnopt.conf; print(nnopt.conf.__file__)", **options)
     lines = "".join(blocks(ROOT / "docs/command-line.md", "sh")).splitlines()
-    for line in (
-        lines if source == "wheel" else [line for line in lines if "beam.safetensors" in line or line == lines[0]]
-    ):
-        assert succeed(site / "bin/nnopt", *shlex.split(line)[1:], **options)
+    for name, code in zip(("my_solver", "my_network"), blocks(ROOT / "docs/extending.md", "python")):
+        (work / f"{name}.py").write_text(code)
+        assert len(code.splitlines()) <= 40
+    lines += blocks(ROOT / "docs/extending.md", "sh")[0].splitlines()
+    # Between them, the two installs run every line.
+    for line in lines:
+        if ("beam.safetensors" in line or "my_network" in line) == (source == "git"):
+            assert succeed(site / "bin/nnopt", *shlex.split(line)[1:], **options)

@@ -5,9 +5,10 @@ import json
 import math
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, cast
 
 from hydra.core.hydra_config import HydraConfig
@@ -15,11 +16,13 @@ from omegaconf import DictConfig, OmegaConf
 
 import nnopt
 from nnopt.app import plots
-from nnopt.app.loading import build, equipped
+from nnopt.app.loading import build, equipped, imported
 from nnopt.app.monitor import Monitor
 from nnopt.app.tables import Table, read_table, write_designs
 from nnopt.engine.result import plain
 from nnopt.files import replacing
+from nnopt.problem.checks import unknown
+from nnopt.problem.variables import Real
 
 # What a sweeper should minimize, and whether every answer is feasible.
 Verdict = tuple[float, bool]
@@ -29,9 +32,10 @@ PATHS = ("input", "output", "predictor", "optima", "init", "resume")
 # The settings that each command reads, beyond those of the problem and its simulator.
 READS = {
     "solve": "solver parameters start refine input output budget seconds seed",
-    "train": "method predictor input optima init budget seconds seed",
-    "predict": "predictor parameters start refine input output budget seconds seed",
-    "export": "predictor output",
+    "evaluate": "design parameters input output seed",
+    "train": "method network predictor input optima init budget seconds seed",
+    "predict": "predictor network parameters start refine input output budget seconds seed",
+    "export": "predictor network output",
 }
 
 
@@ -41,27 +45,28 @@ class Run(ExitStack):
         super().__init__()
         self.config = cast("dict[str, Any]", OmegaConf.to_container(config, resolve=True))
         self.folder = Path(HydraConfig.get().runtime.output_dir)
+        self.typed_in = Path(HydraConfig.get().runtime.cwd)
         self._anchor_paths()
         self._check(launch)
         with replacing(self.folder / "config.yaml") as file:
             file.write_text(OmegaConf.to_yaml(self.config), encoding="utf-8")
         journal = Path(self["resume"] or self.folder, "journal.sqlite")
-        self.problem = equipped(build(self["problem"], "problem"), self.config, journal, self)
+        self.problem = equipped(self.build("problem"), self.config, journal, self)
 
     def __getitem__(self, key: str) -> Any:
         return self.config[key]
 
     def _anchor_paths(self) -> None:
         """They are meant from where the command was typed, even if Hydra has moved to the run folder."""
-        if (typed_in := Path(HydraConfig.get().runtime.cwd)) != Path.cwd():
+        if self.typed_in != Path.cwd():
             for settings, key in [*((self.config, key) for key in PATHS), (self["problem"], "path")]:
                 if settings.get(key) is not None:
-                    settings[key] = str(typed_in / str(settings[key]))
+                    settings[key] = str(self.typed_in / str(settings[key]))
 
     def _check(self, launch: str) -> None:
         """Refuses, before any work, a setting that would be ignored and a file that would be lost."""
         command, hydra = self["command"], HydraConfig.get()
-        given = {word.lstrip("+~").split("=")[0].split(".")[0] for word in hydra.overrides.task}
+        given = {key.split(".")[0] for key in _given()}
         for key in given & {key for keys in READS.values() for key in keys.split()} - set(READS[command].split()):
             raise ValueError(f"`nnopt {command}` has no use for {key}=")
         if not isinstance(self["refine"], bool):
@@ -87,6 +92,15 @@ class Run(ExitStack):
                     f"another job of this sweep writes {written}={target}; leave it out, and each keeps its own"
                 ) from None
 
+    def build(self, group: str) -> Any:
+        return build(self[group], group, self.typed_in)
+
+    def predictor(self, key: str, device: str) -> nnopt.Predictor:
+        """From the file that this setting names. When training goes on from it, its network may be the method's."""
+        name = self["network"] or (self["method"].get("network") if key == "init" else None)
+        network = name and imported(name, "network", self.typed_in)
+        return nnopt.Predictor.load(self.path(key), self.problem, device, network=network)
+
     def path(self, key: str, default: str | None = None) -> Path:
         if self[key] is None and default is None:
             raise ValueError(f"`nnopt {self['command']}` needs {key}=FILE")
@@ -96,21 +110,32 @@ class Run(ExitStack):
         choices = HydraConfig.get().runtime.choices
         # TensorBoard shows the first five unless asked for more.
         settings = {
-            group: choices[group] for group in ("problem", "method" if self["command"] == "train" else "solver")
+            group: self[group]["_target_"] if f"{group}._target_" in _given() else choices[group]
+            for group in ("problem", "method" if self["command"] == "train" else "solver")
         }
         settings |= {key: self[key] for key in ("seed", "budget", "command", "seconds", "refine", "device")}
         settings |= {f"parameters.{name}": value for name, value in self["parameters"].items()}
-        settings |= {f"setting.{name}": value for name, value in (vars(method) if method else {}).items()}
+        settings |= {
+            f"setting.{name}": getattr(v, "__name__", v) for name, v in getattr(method, "__dict__", {}).items()
+        }
         return self.enter_context(Monitor(self.folder, settings))
 
-    def cases(self) -> tuple[dict[str, Any], Table | None]:
-        """The parameters, from the command line and from any table."""
+    def cases(self, variables: Mapping[str, Real] = MappingProxyType({})) -> tuple[dict[str, Any], Table | None]:
+        """The parameters and any `variables` by name, from the command line and from any table."""
+        for group, what, known in (
+            ("parameters", "parameter", self.problem.parameters),
+            ("design", "variable", variables),
+        ):
+            for name in self[group].keys() - known.keys():
+                raise unknown(what, name, known)
+        typed = self["parameters"] | self["design"]
         if self["input"] is None:
-            return self["parameters"], None
-        table = read_table(self.path("input"), self.problem.parameters)
-        for name in table.values.keys() & self["parameters"].keys():
-            raise ValueError(f"{name!r} is given twice: as parameters.{name} and as a column of {self['input']}")
-        given = table.values | self["parameters"]
+            return typed, None
+        table = read_table(self.path("input"), {**variables, **self.problem.parameters})
+        for name in table.values.keys() & typed.keys():
+            group = "design" if name in variables else "parameters"
+            raise ValueError(f"{name!r} is given twice: as {group}.{name} and as a column of {self['input']}")
+        given = table.values | typed
         if absent := [
             name for name, kind in self.problem.parameters.items() if name not in given and kind.nominal is not None
         ]:
@@ -126,6 +151,11 @@ class Run(ExitStack):
             for position, (name, value) in enumerate(fields.items()):
                 file.write(f"{',' if position else '{'}\n {json.dumps(name)}: {json.dumps(plain(value))}")
             file.write("\n}\n")
+
+
+def _given() -> set[str]:
+    """The keys that the command line sets."""
+    return {word.lstrip("+~").split("=")[0] for word in HydraConfig.get().overrides.task}
 
 
 def _to_the_end(work: Callable[[], Any]) -> tuple[Any, bool]:
@@ -165,27 +195,40 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
 
 
 def solve(run: Run) -> Verdict:
-    solver, (parameters, table) = build(run["solver"], "solver"), run.cases()
+    solver, (parameters, table) = run.build("solver"), run.cases()
     monitor = run.monitor(solver)
     settings: dict[str, Any] = run.query() | {"parameters": parameters, "device": run["device"], "callback": monitor}
     return _answer(run, monitor, lambda: nnopt.solve(run.problem, solver, **settings), table)
 
 
+def evaluate(run: Run) -> Verdict:
+    problem = run.problem
+    given, table = run.cases(problem.variables)
+    design = {name: value for name, value in given.items() if name in problem.variables}
+    parameters = {name: value for name, value in given.items() if name not in problem.variables}
+    if not design:
+        raise ValueError("`nnopt evaluate` needs a design, as design.NAME=VALUE, or a table of them, as input=FILE")
+    settings = {"parameters": parameters, "seed": run["seed"], "device": run["device"]}
+    return _answer(run, run.monitor(None), lambda: nnopt.evaluate(problem, design, **settings), table)
+
+
 def predict(run: Run) -> Verdict:
-    predictor = nnopt.Predictor.load(run.path("predictor"), run.problem, run["device"])
+    predictor = run.predictor("predictor", run["device"])
     parameters, table = run.cases()
     return _answer(run, run.monitor(None), lambda: predictor.predict(parameters, **run.query()), table)
 
 
 def train(run: Run) -> Verdict:
-    problem, method = run.problem, build(run["method"], "method")
+    problem, method = run.problem, run.build("method")
     settings = {key: run[key] for key in ("budget", "seconds", "seed", "device")}
     if run["input"] is not None:
         settings["samples"] = run.cases()[0]
     if run["optima"] is not None:
         settings["optima"] = read_table(run.path("optima"), problem.variables).values
     if run["init"] is not None:
-        settings["init"] = nnopt.Predictor.load(run.path("init"), problem, run["device"])
+        settings["init"] = run.predictor("init", run["device"])
+    elif run["network"] is not None:
+        raise ValueError(f"network= is for loading a predictor; to train one, write method.network={run['network']}")
     monitor, path = run.monitor(method), run.path("predictor", "predictor.safetensors")
     predictor, interrupted = _to_the_end(lambda: nnopt.train(problem, method, callback=monitor, **settings))
     # The run folder's copy comes first, so that a path that cannot be written loses no training.
@@ -208,10 +251,7 @@ def train(run: Run) -> Verdict:
 
 
 def export(run: Run) -> Verdict:
-    predictor, path = (
-        nnopt.Predictor.load(run.path("predictor"), run.problem),
-        run.path("output", "model.onnx"),
-    )
+    predictor, path = run.predictor("predictor", "cpu"), run.path("output", "model.onnx")
     with warnings.catch_warnings(action="ignore"):  # the note says the same
         note = predictor.export_onnx(path)
     run.write_json({"output": str(path), "note": note})
@@ -221,6 +261,7 @@ def export(run: Run) -> Verdict:
 
 COMMANDS: dict[str, Callable[[Run], Verdict]] = {
     "solve": solve,
+    "evaluate": evaluate,
     "train": train,
     "predict": predict,
     "export": export,

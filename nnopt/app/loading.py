@@ -1,15 +1,14 @@
 """From Hydra's configuration to the library's objects."""
 
-import copy
 import dataclasses
 import inspect
+import pkgutil
 import runpy
 import sys
+import traceback
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
-
-from hydra.utils import get_object
 
 from nnopt import Problem, Simulator
 from nnopt.problem.checks import unknown
@@ -28,19 +27,39 @@ def from_python(path: str, name: str = "problem") -> Problem:
     return problem
 
 
-def build(node: dict[str, Any], group: str) -> Any:
+def imported(name: Any, setting: str, folder: Path) -> Any:
+    """The object with this dotted name. A module in `folder` is found too, but hides none that is installed."""
+    if not isinstance(name, str):
+        raise TypeError(f"{setting} must be a name such as my_module.my_object, got {name!r}")
+    if str(folder) not in sys.path:
+        sys.path.append(str(folder))
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError, ValueError) as error:
+        if traceback.extract_tb(error.__traceback__)[-1].filename.startswith(str(folder)):
+            raise  # from the user's own module
+        raise ValueError(f"{setting}={name} must name an object in a module, as my_module.my_object: {error}") from None
+
+
+def build(node: dict[str, Any], group: str, folder: Path = Path()) -> Any:
     """Calls a group's `_target_`. Settings that it does not take replace fields of what it returns."""
     settings = {key: value for key, value in node.items() if key != "_target_"}
     if "_target_" not in node:
         for key in settings:
             raise ValueError(f"{group}.{key} is a setting of a particular {group}: name one with {group}=")
         return None
-    target = get_object(node["_target_"])
+    target = imported(node["_target_"], f"{group}._target_", folder)
+    if not callable(target):
+        raise TypeError(f"{group}._target_ must name a class or a function, got {target!r:.80}")
+    if group == "method" and settings.get("network") is not None:
+        settings["network"] = imported(settings["network"], "method.network", folder)
     preset = inspect.ismethod(target)  # such as Policy.published
     arguments = inspect.signature(target.__self__ if preset else target).parameters
-    for key in settings.keys() - arguments.keys():
-        raise unknown(f"{group} setting", key, arguments)
-    for key, argument in arguments.items():
+    named = {key: each for key, each in arguments.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    if not any(each.kind is each.VAR_KEYWORD for each in arguments.values()):
+        for key in settings.keys() - named.keys():
+            raise unknown(f"{group} setting", key, named)
+    for key, argument in named.items():
         if argument.default is argument.empty and settings.get(key) is None:
             raise ValueError(f"this {group} needs {group}.{key}=...")
     return dataclasses.replace(target(), **settings) if preset else target(**settings)
@@ -60,6 +79,4 @@ def equipped(problem: Problem, config: dict[str, Any], journal: Path, cleanup: E
             raise ImportError("executor= needs Dask: pip install '.[cluster]' in nnopt's folder") from error
         client = cleanup.enter_context(Client(changes["executor"], timeout=10))
         changes["executor"] = client.get_executor(pure=False)
-    result = copy.copy(problem)
-    result.model = dataclasses.replace(problem.model, journal=problem.model.journal or journal, **changes)
-    return result
+    return problem.run_by(dataclasses.replace(problem.model, journal=problem.model.journal or journal, **changes))

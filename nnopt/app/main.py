@@ -23,7 +23,7 @@ from nnopt.problem.checks import unknown
 
 NOT_FEASIBLE, ERROR, INTERRUPTED = 3, 1, 130
 # Settings under these keys need no `+`: their names and defaults live in the library, not in conf/.
-OPEN_KEYS = ("problem", "solver", "method", "parameters", "start")
+OPEN_KEYS = ("problem", "solver", "method", "parameters", "start", "design")
 # Words that only Hydra can make sense of: quoted text, no value, and its own ways to sweep.
 HYDRAS = re.compile(r"""['"].*|null|(choice|glob|sort|shuffle)\(.*\)""", re.DOTALL)
 
@@ -33,6 +33,7 @@ Usage: nnopt COMMAND problem=NAME [setting=value ...]      (-m sweeps over comma
 
 Commands
   solve      find the best design, for one case or for each row of input=cases.csv
+  evaluate   check a design against the limits, or each row of input=designs.csv
   train      train a predictor and save it as predictor=FILE
   predict    answer each row of input=cases.csv with predictor=FILE
   export     write predictor=FILE as output=model.onnx
@@ -43,6 +44,8 @@ Examples
   nnopt solve problem=python problem.path=my_problem.py input=cases.csv output=designs.csv
   nnopt solve problem=truss problem.path=my_truss.yaml
   nnopt solve -m problem=ibeam,spring solver=policy,cuckoo seed=0,1,2
+  nnopt solve problem=ibeam solver._target_=my_solver.MySolver budget=5000
+  nnopt evaluate problem=ibeam design.h=80 design.b=50 design.tw=0.9 design.tf=2.3
   nnopt train problem=tvp_quadratic predictor=model.safetensors
   nnopt predict problem=tvp_quadratic predictor=model.safetensors input=cases.csv output=designs.csv
   nnopt export problem=tvp_quadratic predictor=model.safetensors output=model.onnx

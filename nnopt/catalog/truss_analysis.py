@@ -125,7 +125,7 @@ class Truss:
         )
         blocks = rigidity[:, :, None, None] * (strain[:, :, None] * strain[:, None])
         cells = (freedoms[:, :, None] * size + freedoms[:, None]).flatten()
-        matrix = rigidity.new_zeros(len(rigidity), size * size).index_add_(1, cells, blocks.flatten(1))
+        matrix = _added(rigidity.new_zeros(()).expand(len(rigidity), size * size), cells, blocks.flatten(1))
         return matrix.view(-1, size, size)[:, :-1, :-1]
 
     def analyze(self, areas: Tensor, loads: Tensor | None = None) -> Response:
@@ -139,7 +139,7 @@ class Truss:
             self._freedoms.to(device),
             self.lengths.to(device),
         )
-        volumes = areas.index_select(1, self.group_of.to(device)) * lengths
+        volumes = _picked(areas, self.group_of.to(device)) * lengths
         rigidity = self.modulus * volumes
         forces = (self.loads.to(device).expand(len(areas), -1, -1, -1) if loads is None else loads).double()
         forces = forces.flatten(2).index_select(2, self._free.to(device))
@@ -150,16 +150,15 @@ class Truss:
             return torch.nn.functional.pad(moves, (0, 1))
 
         def strains(moves: Tensor) -> Tensor:
-            return (torch.unflatten(padded(moves).index_select(2, freedoms.flatten()), 2, freedoms.shape) * strain).sum(
-                -1
-            )
+            ends = torch.unflatten(_picked(padded(moves), freedoms.flatten()), 2, freedoms.shape)
+            return (ends * strain).sum(-1)
 
         moves = _solve(factor, forces.detach())
         if rigidity.requires_grad or forces.requires_grad:
             # Each step of iterative refinement makes one more derivative exact, and none forms dK.
             for _ in range(2):
                 pulls = (strains(moves) * rigidity[:, None])[..., None] * strain
-                unbalanced = padded(forces).index_add(2, freedoms.flatten(), -pulls.flatten(2))
+                unbalanced = _added(padded(forces), freedoms.flatten(), -pulls.flatten(2))
                 moves = moves + _solve(factor, unbalanced[..., :-1])
         displacement = (
             padded(moves).index_select(2, self._numbers.to(device).flatten()).unflatten(2, self._numbers.shape)
@@ -212,6 +211,18 @@ class Truss:
             raise ValueError(f"areas must be positive, got {area or available_areas}")
         limits = self.limits(stress, compression, displacement)
         return Problem(self, variables={"areas": areas}, minimize="weight", limits=limits)
+
+
+def _added(totals: Tensor, at: Tensor, values: Tensor) -> Tensor:
+    """Along the last axis. On a GPU, `index_add` sums in any order, so that a seed would not give one answer."""
+    if totals.is_cpu:
+        return totals.index_add(-1, at, values)
+    return totals.movedim(-1, 0).index_put((at,), values.movedim(-1, 0), accumulate=True).movedim(0, -1)
+
+
+def _picked(values: Tensor, at: Tensor) -> Tensor:
+    """Along the last axis, with a derivative that is summed as `_added` does."""
+    return values.index_select(-1, at) if values.is_cpu else values[..., at]
 
 
 def _once(nodes: Iterable[Hashable], where: str) -> list[str]:

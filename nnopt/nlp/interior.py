@@ -67,12 +67,11 @@ def minimize(
         if len(at := done.nonzero()[:, 0]):
             last, where = columns(state, at), rows[at]
             final, settled = Scalars(*last.scalars), converged[at]
-            outcome.x[:, where] = torch.where(settled, _land(structure, last), last.primal[:size])
-            outcome.multipliers[:, where] = last.multipliers
-            outcome.objective[where], outcome.key[where] = final.objective, final.key
+            reached, feasible = torch.where(settled, _land(structure, last), last.primal[:size]), is_feasible(final.key)
             # Rounding in the model can stop the line search just short of full accuracy.
-            settled |= (final.error < 10) & is_feasible(final.key)
-            outcome.converged[where], outcome.blocked[where] = settled, ~settled & ~is_feasible(final.key)
+            settled |= (final.error < 10) & feasible
+            blocked = ~settled & ~feasible
+            outcome.record(where, Outcome(reached, last.multipliers, final.objective, final.key, settled, blocked))
             keep = ~done
             if cull:
                 keep &= cull(rows, scalars.key, where[settled], final.key[settled])

@@ -43,6 +43,11 @@ class Outcome(NamedTuple):
     converged: Tensor
     blocked: Tensor  # gave up without being feasible
 
+    def record(self, programs: Tensor, part: "Outcome") -> None:
+        """In place, how these programs have ended."""
+        for whole, ended in zip(self, part):
+            whole[..., programs] = ended
+
 
 # (x (F, n), the programs' positions in the batch, weights for the Hessian or None) → derivatives
 Expand = Callable[[Tensor, Tensor, Tensor | None], Expansion]

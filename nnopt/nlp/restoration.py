@@ -10,7 +10,7 @@ from torch import Tensor
 
 from nnopt.nlp.interior import minimize
 from nnopt.nlp.program import COLD, Cull, Expand, Expansion, Iterations, Outcome, Structure
-from nnopt.problem.batches import take
+from nnopt.problem.batches import columns, take
 from nnopt.problem.ranking import Evaluation, is_defined, key_of
 
 
@@ -25,16 +25,15 @@ def minimize_or_restore(
     """As `minimize`, but an outcome is `blocked` only at a local minimum of the violation."""
     outcome = yield from minimize(structure, expand, x, distance, 3, cull)
     blocked = outcome.blocked & is_defined(outcome.key)
-    outcome.blocked.zero_()
+    outcome = outcome._replace(blocked=torch.zeros_like(blocked))
     at = (blocked & worth_restoring() if worth_restoring else blocked).nonzero()[:, 0]
     if not len(at):
         return outcome
     restored, blocked = yield from _least_violation(structure, _subset(expand, at), outcome.x[:, at])
-    outcome.x[:, at], outcome.blocked[at] = restored, blocked
-    if len(at := at[~outcome.blocked[at]]):
+    outcome.record(at, columns(outcome, at)._replace(x=restored, blocked=blocked))
+    if len(at := at[~blocked]):
         second = yield from minimize(structure, _subset(expand, at), outcome.x[:, at], COLD / 10, 15)
-        for whole, part in zip(outcome[:-1], second):
-            whole[..., at] = part
+        outcome.record(at, second._replace(blocked=torch.zeros_like(second.blocked)))
     return outcome
 
 

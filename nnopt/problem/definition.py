@@ -1,5 +1,6 @@
 """`Problem`: the user's statement of what to optimize, checked as far as it can be without a call."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -84,6 +85,12 @@ class Problem:
             with torch.inference_mode(False):
                 self._spaces[device] = Space(self.variables, device), Space(self.parameters, device)
         return self._spaces[device]
+
+    def run_by(self, simulator: Simulator) -> "Problem":
+        """A copy whose simulator has the same function, but other settings, such as its workers."""
+        problem = copy.copy(self)
+        problem.model = simulator
+        return problem
 
     def describe(self) -> dict[str, Any]:
         """What ties a saved predictor to this problem, as JSON values."""

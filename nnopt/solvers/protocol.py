@@ -45,7 +45,7 @@ def population_of(solver: Solver, model: Model, budget: float) -> int:
     return population(model, budget) if inspect.ismethod(population) else POPULATION
 
 
-def check_solver(solver: Any, problem: Problem) -> None:
+def validate(solver: Any, problem: Problem) -> None:
     if isinstance(solver, type):
         raise TypeError(f"solver must be an object, got the class {solver.__name__}; add the parentheses")
     if isinstance(solver, Mapping):

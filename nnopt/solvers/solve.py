@@ -24,7 +24,7 @@ from nnopt.problem.definition import Problem, check_problem
 from nnopt.problem.devices import as_device
 from nnopt.solvers.defaults import default_solver
 from nnopt.solvers.local.method import Local, refine_designs
-from nnopt.solvers.protocol import Solver, check_solver, habits_of, population_of, run
+from nnopt.solvers.protocol import Solver, habits_of, population_of, run, validate
 
 HISTORY_POINTS = 256
 # What a search leaves for refinement: a share of the time, and of the budget up to a number of designs.
@@ -62,7 +62,7 @@ def solve(
     check_problem(problem)
     check_callback(callback)
     if solver is not None:
-        check_solver(solver, problem)
+        validate(solver, problem)
     with connect(problem, device) as connection:
         batch = read_batch(problem, device, parameters, start, seed)
         allowance = _bounded(allowance, solver, connection.calls)

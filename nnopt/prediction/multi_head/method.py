@@ -143,7 +143,10 @@ class MultiHead:
             network = Network(training.domain, layers, ("silu",) * len(plan.layers), fourier)
         else:
             body = Body.built(self.network, inputs, plan.layers[-1], training.labeler.seed, training.device)
-            body.gain[training.inputs :] = FOURIER_WEIGHT
+            gain = torch.nn.functional.pad(
+                body.gain[: training.inputs], (0, 0, 0, inputs - training.inputs), value=FOURIER_WEIGHT
+            )
+            body = replace(body, gain=gain)
             layers = fresh_layers([body.outputs, outputs], sampler.generator)
             network = Network(training.domain, layers, (), fourier, body)
         weight, bias = layers[-1]

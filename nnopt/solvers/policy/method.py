@@ -111,7 +111,7 @@ class Policy:
         state = _state(limits, limits.judge(search.incumbent.values)).tile(1, count)
         network = self._fresh_network(search, len(state), count)
         if self.output == "clamp":
-            network.bias[:, : search.instances] = space.to_unit(search.first)[free]
+            network = network.starting_at(space.to_unit(search.first)[free])
         pace = Pace.fresh(network.bias, self.step_size)
         best_x, best_key = search.first.tile(1, count), torch.full_like(pace.rate, UNDEFINED)
         effort = Effort(search, self.steps, STEPS)
