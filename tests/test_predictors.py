@@ -197,14 +197,14 @@ def test_round_trip(beam_predictor, saved):
 def test_damaged_and_newer_files_are_refused(saved):
     whole = saved.read_bytes()
     with safetensors.safe_open(saved, "pt") as file:
-        newer = safetensors.torch.save(safetensors.torch.load(whole), file.metadata() | {"format_version": "2"})
+        newer = safetensors.torch.save(safetensors.torch.load(whole), file.metadata() | {"format_version": "3"})
         assert json.loads(file.metadata()["nnopt"])["problem"]["objective"] == ["deflection", 1]
     flipped = whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:]
     for content, message in [
         (whole[:-50], "cut short"),
         (b"", "cut short"),
         (flipped, "checksum"),
-        (newer, "version 2, newer"),
+        (newer, "version 3, newer"),
     ]:
         saved.write_bytes(content)
         with pytest.raises(ValueError, match=message):

@@ -29,7 +29,7 @@ class Solver(Protocol):
 class Habits(NamedTuple):
     """The defaults suit any solver."""
 
-    ends: bool = False  # by its own rule, so that it needs no default budget
+    ends: bool = False  # by its own rule, and with its budget or time, so that it need not be ended
     refines: bool = False  # it ends at local optima, so that no refinement need follow
     autograd: bool = True  # it may record gradients of its own; small operations are faster without
 
@@ -65,12 +65,12 @@ def validate(solver: Any, problem: Problem) -> None:
 
 def run(solver: Solver, search: Search) -> Steps[Tensor | None]:
     """The solver's steps, until it returns or takes a step although its budget or time was gone."""
-    budget, autograd = search.budget, habits_of(solver).autograd
+    budget, habits = search.budget, habits_of(solver)
     with closing(solver.search(search)) as steps:
         while True:
-            spent = budget.exhausted or budget.late
+            spent = not habits.ends and (budget.exhausted or budget.late)
             try:
-                with torch.inference_mode(False) if autograd else nullcontext():  # which also switches gradients on
+                with torch.inference_mode(False) if habits.autograd else nullcontext():  # which turns gradients on
                     metrics = next(steps)
             except StopIteration as finished:
                 return _checked_designs(finished.value, solver, search)
