@@ -1,4 +1,4 @@
-"""Annealing on permutations: its moves, what guides them, and the ways in which they are put together."""
+"""Annealing on permutations: its moves, and what guides them."""
 
 import pytest
 import torch
@@ -6,7 +6,6 @@ import torch
 from nnopt import Annealing, Integer, Permutation, Problem, Simulator, solve
 from nnopt.engine.streams import Streams
 from nnopt.solvers.annealing.chains import Chains
-from nnopt.solvers.annealing.crossing import ROUNDS, graft
 from nnopt.solvers.annealing.guides import LOTS, PARTNERS, Mix, Partners
 from nnopt.solvers.annealing.moves import Moves
 from nnopt.solvers.annealing.permutations import Permuting
@@ -21,10 +20,6 @@ def streams(count=1):
 
 def as_lists(orders):
     return orders.flatten(1).T.long().tolist()
-
-
-def links(order):
-    return {frozenset(pair) for pair in zip(order, order[1:] + order[:1])}
 
 
 def are_permutations(rows):
@@ -71,18 +66,6 @@ def test_the_mix_follows_success_but_keeps_every_kind():
     assert shares[:2].tolist() == pytest.approx([0.75, 0.25], abs=0.01) and shares[2] > 0
 
 
-def test_the_effects_of_combined_moves_add_up_on_a_tour():
-    length, random, orders = grid_tour(10).model, streams(5), Permuting(100, True, CPU)
-    x = random.uniform(100, 40).argsort(0)
-    neighbors = orders(x, (32, 40), random)
-    combined, kept = orders.combine(x, random.uniform(32, 40) < 0.7, 32)
-    before, each, after = (length(o.flatten(1).T.contiguous()).view(o.shape[1:]) for o in (x, neighbors, combined))
-    # The order's two ends are neighbors only to a model that closes the tour.
-    inside = ~(kept & ((orders.cuts[0] == 0) | (orders.cuts[3] == 100))).any(0)
-    assert are_permutations(combined.flatten(1).T) and kept.sum(0).double().mean() > 3
-    torch.testing.assert_close((after - before)[inside], ((each - before) * kept).sum(0)[inside])
-
-
 def test_a_cold_chain_never_rises_when_moves_interact():
     weights = torch.linspace(-1, 1, 64).double()
     problem = Problem(lambda order: (order.double() @ weights).sin(), variables={"order": Permutation(64)})
@@ -95,23 +78,6 @@ def test_a_cold_chain_never_rises_when_moves_interact():
             chains.advance(x.new_zeros(1), 64)
             assert (chains.key <= before + 1e-8).all()
             torch.testing.assert_close(chains.key[:, 0], problem.model(chains.x[..., 0].T))
-
-
-def test_grafts_take_any_of_the_places_where_two_tours_differ():
-    base = list(range(30))
-    first, second = [0, 1, 4, 3, 2, *base[5:]], [*base[:20], *base[20:26][::-1], *base[26:]]
-    both = first[:15] + second[15:]
-    donor = (both[11:] + both[:11])[::-1]
-    children = graft(*(torch.tensor(order).view(-1, 1, 1) for order in (base, donor)), 200, streams())
-    assert set(map(tuple, as_lists(children))) == set(map(tuple, [base, first, second, both]))
-
-
-def test_grafts_of_unrelated_orders_are_orders_made_of_their_links():
-    random = streams()
-    order, donor = random.uniform(2, 17, 1).argsort(1)
-    children = graft(order, donor, 300, random)
-    allowed = links(as_lists(order)[0]) | links(as_lists(donor)[0])
-    assert are_permutations(children.flatten(1).T) and all(links(child) <= allowed for child in as_lists(children))
 
 
 def test_finds_the_shortest_tour_of_a_grid():
@@ -156,10 +122,3 @@ def test_a_simulator_can_be_annealed_over_a_long_order():
 def test_stall_does_not_end_a_run_while_it_is_hot():
     results = [solve(grid_tour(), Annealing(stall=5), budget=60_000, refine=False, seed=seed) for seed in range(3)]
     assert all(result.objective < 45 and result.evaluations < 59_000 for result in results)
-
-
-@pytest.mark.parametrize("steps", [200, 250])
-def test_the_last_descent_is_crossed_too_and_every_step_has_a_temperature(steps):
-    seen, annealing = [], Annealing(steps=steps, first_temperature=1.0)
-    solve(grid_tour(), annealing, refine=False, callback=lambda progress: seen.append(progress.metrics["temperature"]))
-    assert len(seen) == steps + ROUNDS

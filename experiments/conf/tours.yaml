@@ -3,5 +3,5 @@ defaults: [common, _self_]
 name: tours
 data: null # a folder with TSPLIB and knapsack files, at any depth
 sizes:
-  full: {seeds: 5, seconds: 10}
+  full: {seeds: 3, seconds: 10}
   quick: {seeds: 1, seconds: 0.2}

@@ -4,8 +4,6 @@ For u ~ U(0, 1), u < exp(−Δ/T) is Δ < −T ln u. The energy is the ranking k
 neighbors, and an infeasible one moves only towards the limits.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -14,16 +12,12 @@ from nnopt.engine.streams import Streams
 from nnopt.problem import ranking
 from nnopt.solvers.annealing.moves import Moves
 
-# Accepted moves that are made together: up to this share of the elements or the proposals, within these ends.
-COMBINED_SHARE, FEWEST_COMBINED, MOST_COMBINED = 1 / 8, 4, 32
-SUM_ROUNDING = 1e-9
-
 
 class Chains:
     """C chains for each of N instances, or of the `active` ones, at designs `x` (D, C, N).
 
     A chain tries K proposals at once. Taking the first that is accepted gives the same chain as trying them in turn.
-    An `eager` chain gets further in a step: it takes the one accepted by the widest margin, or several at once.
+    An `eager` chain gets further in a step: it takes the one accepted by the widest margin.
     """
 
     uphill: Tensor  # (K·C, N): how much worse the last proposals were, NaN unless worse and feasible
@@ -52,19 +46,5 @@ class Chains:
             chosen = (key - allowed).min(0, keepdim=True).indices
         self.x = torch.where(moved, neighbors.gather(1, chosen.expand(len(x), 1, -1, -1))[:, 0], x)
         self.key = torch.where(moved, key.gather(0, chosen), before)[0]
-        if self.eager:
-            self._combine(x, before, key - before, accepted)
         self.moves.learn(self.x, key, before, self.random)
         self.uphill, self.accepted = ranking.uphill(before, key).flatten(0, 1), accepted.flatten(0, 1)
-
-    def _combine(self, x: Tensor, before: Tensor, rise: Tensor, accepted: Tensor) -> None:
-        """Makes a lone permutation's accepted moves together, if that does as well as their sum or the best alone."""
-        permutation = self.moves.lone_permutation
-        most = min(MOST_COMBINED, int(COMBINED_SHARE * min(len(x), len(accepted))))
-        if permutation is None or most < FEWEST_COMBINED:
-            return
-        combined, kept = permutation.combine(x, accepted, 2 ** int(math.log2(most)))
-        reached = self._keys(combined)
-        promised = torch.add(before + rise.where(kept, 0).sum(0), before.abs(), alpha=SUM_ROUNDING)
-        confirmed = reached <= promised.fmax(self.key)
-        self.x, self.key = torch.where(confirmed, combined, self.x), torch.where(confirmed, reached, self.key)

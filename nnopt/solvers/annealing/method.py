@@ -5,7 +5,7 @@
     3. After each stage of L proposals, cool: T ← r T (geometric), or T ← T − d (linear).
     4. End at a final temperature, after stages without progress, or when too few proposals are accepted.
 
-The answer is the best design seen. `Annealing.published()` is this and no more.
+An infeasible neighbor is rejected, and the answer is the best design seen. `Annealing.published()` is just this.
 
 Departures of `Annealing()`:
 - Many chains try many proposals at once, since one at a time is slower in PyTorch than in plain Python.
@@ -30,7 +30,6 @@ from nnopt.problem.batches import best_first
 from nnopt.problem.checks import check_count, check_option, check_positive
 from nnopt.solvers.annealing import sizing
 from nnopt.solvers.annealing.chains import Chains
-from nnopt.solvers.annealing.crossing import cross
 from nnopt.solvers.annealing.moves import Moves
 from nnopt.solvers.annealing.steering import Steering, temperature_for
 from nnopt.solvers.effort import Effort
@@ -148,7 +147,7 @@ class Annealing:
         schedule = self.schedule or ("geometric" if fixed_course else "adaptive")
         steering = Steering(hottest, self.acceptance, search.size, proposals, chains.moves.guided)
         coldest = torch.full_like(hottest, self.final_temperature) if self.final_temperature else FINAL_RATIO * hottest
-        temperature, idle, record = hottest, torch.zeros_like(search.seeds), search.incumbent.x
+        temperature, idle = hottest, torch.zeros_like(search.seeds)
         for stage in itertools.count(1):
             # 1 and 2. A stage at one temperature.
             before, rises, accepted = search.incumbent.key.clone(), list[Tensor](), []
@@ -167,11 +166,7 @@ class Annealing:
             elif schedule == "linear":
                 temperature = hottest - self.cooling * stage if self.cooling else torch.lerp(hottest, coldest, done)
             else:
-                if steering.steer(torch.cat(rises), step, done) and chains.eager and chains.moves.lone_permutation:
-                    # The record from before this descent is a donor too, in case the descent has beaten it.
-                    for _ in cross(search, torch.cat([record[:, None], chains.x], 1), chains.count * most):
-                        yield {"temperature": temperature}
-                    record = search.incumbent.x
+                steering.steer(torch.cat(rises), step, done)
                 temperature = steering.temperature
                 if not (self.proposals or chains.moves.guided):
                     proposals = sizing.proposals_at(steering.wanted, most, chains.count, search.limits.count > 0)

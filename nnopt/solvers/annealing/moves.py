@@ -42,9 +42,7 @@ class Moves:
         ]
         self.groups = [(move, torch.tensor(rows, device=space.device)) for move, rows in groups if rows]
         self.size = sum(len(rows) for _, rows in self.groups)
-        learners = [each for _, each in self.permutations if each.learns]
-        self.guided = bool(learners)
-        self.lone_permutation = next((each for each in learners if each.size == space.size), None)
+        self.guided = any(each.learns for _, each in self.permutations)
 
     def __call__(self, x: Tensor, count: int, random: Streams) -> Tensor:
         """`count` neighbors (D, count, C, N) of each design in x (D, C, N)."""

@@ -31,8 +31,6 @@ class Permuting:
     """Neighbors of one permutation. Kinds and targets are drawn evenly, until `learn` guides them."""
 
     kind: Tensor  # (K, C, N), of the last moves
-    cuts: Tensor  # (4, K, C, N): they exchanged [first, second) with [third, fourth)
-    sources: Tensor  # (K, C, N, n): where each element came from, in the order followed by its mirror image
 
     def __init__(self, size: int, rich: bool, device: torch.device) -> None:
         kinds = RICH if rich else [SWAP]
@@ -63,12 +61,13 @@ class Permuting:
         after = one + 1
         beyond = beyond.bool() | (target == after)  # else nothing would change
         second, fourth = (after + ahead).minimum(target), target + beyond
+        # A move exchanges [first, second) with [third, fourth).
         cuts = torch.stack([(one - behind).clamp_(min=0), second, (fourth - swap).maximum(second), fourth])
-        self.cuts = torch.where(mirrored, size - cuts.flip(0), cuts)
+        cuts = torch.where(mirrored, size - cuts.flip(0), cuts)
         turned = torch.where(beyond, behind, ahead).bool()
-        self.sources = _sources(size, self.cuts, turned & ~mirrored, turned & mirrored)
+        sources = _sources(size, cuts, turned & ~mirrored, turned & mirrored)
         both_ways = torch.cat([x, x.flip(0)]).permute(1, 2, 0).contiguous()
-        return both_ways.expand(shape[0], -1, -1, -1).gather(-1, self.sources).permute(3, 0, 1, 2)
+        return both_ways.expand(shape[0], -1, -1, -1).gather(-1, sources).permute(3, 0, 1, 2)
 
     def _positions(self, order: Tensor) -> Tensor:
         return torch.empty_like(order).scatter_(0, order, self.places.view(-1, 1, 1).expand_as(order))
@@ -85,29 +84,12 @@ class Permuting:
         self.targets = partners.look(order, self._positions(order), random)
         self.lots, self.outcomes = mix.lots(*map(torch.cat, zip(*self.outcomes))), []
 
-    def combine(self, x: Tensor, accepted: Tensor, most: int) -> tuple[Tensor, Tensor]:
-        """The orders after up to `most` (a power of two) of the `accepted` last moves, and which (K, C, N) those are.
-
-        Two moves go together if they lie apart, or one lies within a segment of the other. Long moves come first:
-        they are rare, and short ones would nearly always be in their way.
-        """
-        span, chosen = ((self.cuts[3] - self.cuts[0]) * accepted).topk(most, 0)
-        cuts = self.cuts.gather(1, chosen.expand(4, -1, -1, -1))
-        # clash[a, b]: a is the longer move, and cuts the span of b.
-        places, first = self.places[:most, None, None], cuts[:, :, None]
-        clash = (first.clamp(cuts[0], cuts[3]) == first).any(0) & (places[:, None] < places)
-        kept = wanted = span > 0
-        for _ in range(3):  # after an odd number of rounds, no two that are kept clash
-            kept = wanted & ~(clash & kept[:, None]).any(0)
-        sources = self.sources.gather(0, chosen[..., None].expand(-1, -1, -1, self.size))
-        sources = sources.minimum(2 * self.size - 1 - sources).where(kept[..., None], self.places)
-        while len(sources) > 1:
-            sources = sources[1::2].gather(-1, sources[::2])
-        return x.gather(0, sources[0].permute(2, 0, 1)), torch.zeros_like(accepted).scatter_(0, chosen, kept)
-
 
 def _sources(size: int, cuts: Tensor, first_turned: Tensor, last_turned: Tensor) -> Tensor:
-    """A reversed segment runs forward in the mirror image, so sources rise by one at a time, but for four jumps."""
+    """(K, C, N, n): where each element comes from, in the order followed by its mirror image.
+
+    A reversed segment runs forward in the mirror image, so sources rise by one at a time, but for four jumps.
+    """
     first, second, third, fourth = cuts.unbind()
     first_at, middle_at = (first + fourth - cuts[1:3]).unbind()
     last_shift = torch.where(last_turned, 2 * size - fourth, third) - first

@@ -14,7 +14,7 @@ DESCENT_STEPS = 150  # for each variable
 # Guided moves on an order are accepted about as often whatever its size. Good orders take shape between the first two.
 GUIDED_COURSE = {REHEAT_PHASE: 0.13, 0.92: 0.003, 1.0: 0.0002}
 GUIDED_DESCENT_PROPOSALS = 1000  # for each element
-LAST_DESCENT_ENDS = 0.98  # of the effort, so that there is time to use what it found
+LAST_DESCENT_ENDS = 0.98  # of the effort, so that the chains have time to settle
 # T ← T exp(gain × (1 − rate / wanted)). The gain is such that a descent's stages could change T by about e^STEER.
 STEER, LEAST_GAIN, MOST_GAIN, FASTEST_COOLING = 4, 0.03, 0.3, 8
 ITERATIONS = 20  # for the first temperature
@@ -39,16 +39,16 @@ class Steering:
     def cold(self) -> bool:
         return self.wanted < self._share(0.5)
 
-    def steer(self, uphill: Tensor, step: int, done: float) -> bool:
-        """Sets the temperature from a stage's rises, and tells whether a descent has just ended."""
+    def steer(self, uphill: Tensor, step: int, done: float) -> None:
+        """Sets the temperature from a stage's rises. It is reheated when a descent ends."""
         self.descents = self.descents or max(1, int(step / max(done, 1e-9) / self.descent_steps))
         descent, phase = divmod(done * self.descents / LAST_DESCENT_ENDS, 1)
         if descent > self.descent:
             self.descent = int(descent)
             self.temperature = self.reheated if descent < self.descents else self.temperature
-            return True
+            return
         if descent >= self.descents:
-            return False
+            return
         rate = (-uphill / self.temperature).exp().nanmean(0)
         if not descent:
             self.reheated = torch.where(rate > self._share(REHEAT_PHASE), self.temperature, self.reheated)
@@ -58,7 +58,6 @@ class Steering:
         gain = min(MOST_GAIN, max(LEAST_GAIN, STEER * done * self.descents / self.stages))
         error = (1 - rate / self.wanted).nan_to_num(nan=0.0)  # a stage without rises says nothing
         self.temperature = self.temperature * (gain * error.clamp(min=-FASTEST_COOLING)).exp()
-        return False
 
 
 def temperature_for(uphill: Tensor, acceptance: float, fallback: float) -> Tensor:
