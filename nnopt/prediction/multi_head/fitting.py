@@ -26,7 +26,8 @@ SMOOTHING = 1e-9  # under the root of a distance, which has no gradient at 0
 # (The share of the steps after which labels are made, the share of the labels.) Later ones cost less.
 MINING = ((0.0, 0.04), (0.1, 0.16), (0.25, 0.35), (0.5, 0.45))
 LABELING_SHARE = 0.5  # of the budget or time; but labels may take all the calls of a costly model
-TARGETED, MISSED = 0.3, 1 / 20  # this share of new labels is drawn near that share of worst misses
+# This share of new labels is drawn near that share of worst misses, which places the jumps of an optimum more exactly.
+TARGETED, MISSED = 0.3, 1 / 20
 LABEL_CALLS = 30  # a first guess at what one takes
 HELD_EVERY, MOST_HELD = 10, 8000
 CLOCK_EVERY, LOG_EVERY, LOGGED = 10, 100, 2000  # steps, steps, and held-out labels
@@ -72,22 +73,26 @@ class Fitting:
     def _step(self, rate: float, sharing: float) -> dict[str, Tensor]:
         heads, size, sampler, budget = self.heads.heads, self.space.size, self.training.sampler, self.labeler.budget
         direct = self.direct if budget.remaining >= (2 + heads) * BATCH else None
-        unlabeled = direct is not None and self.plan.unlabeled
-        rows = sampler.pick(self.labels.size, BATCH)
-        parameters = sampler.draw(BATCH) if unlabeled else take(self.labels.parameters, rows)
-        inputs = self.heads.network.inputs(parameters) if unlabeled else take(self.inputs, rows)
+        # The first so many instances have labels, and the rest are fresh.
+        labeled = BATCH if direct is None else round(BATCH * (1 - self.plan.unlabeled))
+        rows = sampler.pick(self.labels.size, labeled)
+        parameters, inputs = take(self.labels.parameters, rows), take(self.inputs, rows)
+        if labeled < BATCH:
+            parameters = torch.cat([parameters, sampler.draw(BATCH - labeled)], 1)
+            inputs = self.heads.network.inputs(parameters)
         with torch.enable_grad():
             network = self.heads.network.learning()
             features, (weight, bias), bold = network.features(inputs), network.layers[-1], size * heads
             unit = torch.addmm(bias[:bold], weight[:bold], features).view(size, heads, -1)
-            loss, metrics, winner = unit.new_zeros(()), {}, torch.zeros_like(rows)
-            if not unlabeled:
-                distances = _distances(unit, take(self.targets, rows))
-                nearest, winner = distances.min(0)  # the winner takes all
+            loss, metrics, winner = unit.new_zeros(()), {}, rows.new_zeros(BATCH)
+            if labeled:
+                distances = _distances(unit[..., :labeled], take(self.targets, rows))
+                nearest, winner[:labeled] = distances.min(0)  # the winner takes all
                 metrics["loss/training"] = nearest.mean().detach()
                 loss = nearest.mean() * (1 if direct is None else ANCHOR_WEIGHT) + sharing * distances.mean()
-            elif heads > 1:
-                winner = self._best_heads(unit.detach(), parameters)
+                loss = loss * (labeled / BATCH)
+            if labeled < BATCH and heads > 1:
+                winner[labeled:] = self._best_heads(unit.detach()[..., labeled:], parameters[:, labeled:])
             if heads > 1:
                 scores = torch.addmm(bias[-heads:], weight[-heads:], features)
                 loss = loss + SCORE_WEIGHT * torch.nn.functional.cross_entropy(scores.T, winner)
@@ -137,7 +142,7 @@ class Fitting:
                 return solve_warm(self.training, part, self.heads, self.labels if several else None)
             return labeler.solve(part, 1, None if several else Local())
 
-        targeted = int(TARGETED * count) if warm and not self.plan.unlabeled else 0
+        targeted = int(TARGETED * (1 - self.plan.unlabeled) * count) if warm else 0
         parameters = sampler.draw(count - targeted)
         if sampler.samples is not None:
             own = sampler.samples[:, self.taken : self.taken + count - targeted]

@@ -32,7 +32,8 @@ from nnopt.problem.checks import check_count, check_option
 
 # Fourier features (Tancik and others, 2020) let a network learn narrow branches. In radians over half of a range.
 FREQUENCIES = (5, 15, 40)
-FOURIER_UP_TO = 12
+# They also help it to overfit where there are many parameters. So the parameters share this many, lowest first.
+FREQUENCIES_IN_ALL = 18
 # The first weights on those features, and of the last layer, as shares of the usual: a new network is smooth, and
 # each of its heads stays near the label that it begins at.
 FOURIER_WEIGHT, HEAD_WEIGHT = 0.2, 0.05
@@ -112,7 +113,7 @@ class MultiHead:
     def _plan(self, training: Training, pilot: Labels, several_optima: bool) -> Plan:
         layers = planning.default_layers(training, several_optima) if self.layers is None else self.layers
         learn_from = self.learn_from or planning.default_source(training, pilot)
-        unlabeled = planning.learns_unlabeled(training, pilot, several_optima, learn_from)
+        unlabeled = planning.unlabeled_share(training, pilot, several_optima, learn_from)
         if training.given is not None:
             labels = 0
         elif self.labels:
@@ -133,9 +134,8 @@ class MultiHead:
         limits, size, sampler = training.model.facts.limits, training.size, training.sampler
         retreats = plan.learn_from != "labels" and not limits.equalities and not bool(limits.equality.all())
         outputs = plan.heads * ((2 * size if retreats else size) + 1)
-        fourier = None
-        if plan.several_optima and training.inputs <= FOURIER_UP_TO:
-            fourier = fourier_features(training.inputs, FREQUENCIES, training.device)
+        frequencies = FREQUENCIES[: FREQUENCIES_IN_ALL // training.inputs] if plan.several_optima else ()
+        fourier = fourier_features(training.inputs, frequencies, training.device) if frequencies else None
         inputs = training.inputs + (0 if fourier is None else len(fourier))
         if self.network is None:
             layers = fresh_layers([inputs, *plan.layers, outputs], sampler.generator)

@@ -25,9 +25,9 @@ PILOT_UNTIL, PILOT_AT_MOST, PILOT_CALLS = 0.15, 0.3, 40
 # if more than this share of them end this much worse.
 TRIED, COSTLY_TRIED, TRIAL_SHARE, OFTEN, WORSE = 256, 24, 0.04, 0.01, 1e-4
 
-# Where optima compete, a label also descends from its nearest solved neighbors among the latest, and at random.
-NEIGHBORS, LATEST, RANDOM_STARTS, COSTLY_RANDOM_STARTS = 2, 4096, 8, 4
-LARGE_FOOTPRINT = 500
+# Where optima compete, a label also descends from its nearest solved neighbor among the latest, and from random starts.
+# A costly model only evaluates its rivals at first, and so has more of them.
+LATEST, NEIGHBORS, RANDOM_STARTS, COSTLY_NEIGHBORS, COSTLY_RANDOM_STARTS = 4096, 1, 2, 2, 4
 
 
 def solve_pilot(training: Training, labels: int | None) -> Labels:
@@ -70,8 +70,6 @@ def solve_warm(training: Training, parameters: Tensor, heads: Heads, known: Labe
             search.evaluate_codes(rivals)
             owner = (search.incumbent.key < before).nonzero()[:, 0]
             rivals = take(search.incumbent.x, owner)
-        elif search.facts.footprint > LARGE_FOOTPRINT:
-            rivals, owner = rivals[:, search.instances : 4 * search.instances], owner[: 3 * search.instances]
         if len(owner):
             yield from descend(search, rivals, owner, COLD, rivals=False)
 
@@ -83,6 +81,6 @@ def solve_warm(training: Training, parameters: Tensor, heads: Heads, known: Labe
 def _rivals(search: Search, heads: Heads, known: Labels) -> Tensor:
     """(D, K·N)."""
     distances = torch.cdist(heads.domain.scale(search.parameters).T, heads.domain.scale(known.parameters).T)
-    nearest = distances.topk(min(NEIGHBORS, known.size), largest=False).indices
-    count = COSTLY_RANDOM_STARTS if search.costly else RANDOM_STARTS
+    neighbors, count = (COSTLY_NEIGHBORS, COSTLY_RANDOM_STARTS) if search.costly else (NEIGHBORS, RANDOM_STARTS)
+    nearest = distances.topk(min(neighbors, known.size), largest=False).indices
     return torch.cat([known.x[:, nearest.T], latin_hypercube(search.space, count, 0, search.random)], 1).flatten(1)

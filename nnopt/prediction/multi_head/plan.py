@@ -9,7 +9,9 @@ from nnopt.prediction.labels import Labels
 from nnopt.prediction.training import Training
 
 HEADS = 12  # where optima compete; those that never win are dropped
-DEPTH, WIDTH, ROOMY_WIDTH, ROOMY_FROM = 3, 96, 128, 17
+# Layers gain a unit for each variable and parameter, in whole vector registers. Many heads get the widest at once, but
+# a costly model has too few labels for more than the narrowest.
+DEPTH, WIDTH, WIDEST, REGISTER = 3, 96, 128, 16
 DIRECT_FROM = 0.25  # the share of the steps after which the objective is learned directly, beside the labels
 
 # Steps. Work is in updates of one weight. A step has an overhead, its weights, and some more for each variable; and
@@ -23,9 +25,10 @@ DIRECT_CALLS, DIRECT_STEPS = 2e6, 1800
 LABEL_WORK, ITERATION_OVERHEAD, PER_CUBE = 8e9, 400, 1 / 125
 ITERATIONS, COMPETING_ITERATIONS, NEIGHBORS = 8, 60, 30  # of a label; with discrete variables, for each neighbor
 FEWEST_LABELS, MOST_LABELS, MOST_COMPETING_LABELS = 200, 30_000, 100_000
-ANCHORING_LABELS = 4000  # where most is learned from unlabeled instances
 LABEL_ELEMENTS = 2**23  # parameter values in all the labels
-UNLABELED_FROM = 13
+# With many parameters labels are soon overfitted, while fresh instances never repeat. So their share of a step rises
+# from none to the most between these numbers of parameters. The rest have labels, which keep the training steady.
+FEW_PARAMETERS, MANY_PARAMETERS, MOST_UNLABELED = 8, 48, 7 / 8
 
 
 @dataclass(frozen=True)
@@ -36,28 +39,33 @@ class Plan:
     steps: int
     labels: int  # still to be made
     learn_from: str
-    unlabeled: bool  # the objective is learned on fresh instances
+    unlabeled: float  # the share of fresh instances in a step that learns the objective
 
 
 def default_layers(training: Training, several_optima: bool) -> tuple[int, ...]:
-    roomy = several_optima or training.size + training.inputs >= ROOMY_FROM
-    return (ROOMY_WIDTH if roomy and not training.model.calls.costly else WIDTH,) * DEPTH
+    if training.model.calls.costly:
+        return (WIDTH,) * DEPTH
+    grown = WIDTH + (training.size + training.inputs) // REGISTER * REGISTER
+    return (WIDEST if several_optima else min(grown, WIDEST),) * DEPTH
 
 
 def default_source(training: Training, pilot: Labels) -> str:
     """What to learn from."""
     facts, space, limits = training.model.facts, training.space, training.model.facts.limits
     # A penalty on an equality only adds noise, so any must be met by a projection that no bound spoils.
-    exact = not limits.equalities and (not limits.linear_equalities or bool(space.inside(pilot.x).all()))
+    exact = not limits.equalities and (not limits.linear_equalities or bool(space.off_bounds(pilot.x).all()))
     useful = facts.derivatives and len(space.free) and limits.count and exact
     affordable = training.budget.calls > DIRECT_CALLS and DIRECT_STEPS * _call_work(training) < FIT_WORK
     return "both" if useful and affordable else "labels"
 
 
-def learns_unlabeled(training: Training, pilot: Labels, several_optima: bool, learn_from: str) -> bool:
-    """Labels are soon overfitted, while fresh instances never repeat. But those mislead unless each has one optimum."""
-    safe = bool(pilot.feasible.all()) and not several_optima and training.inputs >= UNLABELED_FROM
-    return learn_from == "objective" or (learn_from == "both" and safe)
+def unlabeled_share(training: Training, pilot: Labels, several_optima: bool, learn_from: str) -> float:
+    if learn_from == "objective":
+        return 1.0
+    # Without its label, an instance misleads unless it has exactly one optimum.
+    if learn_from == "labels" or several_optima or not pilot.feasible.all():
+        return 0.0
+    return MOST_UNLABELED * min(1, max(0, training.inputs - FEW_PARAMETERS) / (MANY_PARAMETERS - FEW_PARAMETERS))
 
 
 def default_steps(training: Training, layers: tuple[int, ...], learn_from: str) -> int:
@@ -67,7 +75,7 @@ def default_steps(training: Training, layers: tuple[int, ...], learn_from: str) 
     return min(int(FIT_WORK / work), MOST_COSTLY_STEPS if training.model.calls.costly else MOST_STEPS)
 
 
-def default_labels(training: Training, several_optima: bool, unlabeled: bool) -> int:
+def default_labels(training: Training, several_optima: bool, unlabeled: float) -> int:
     model, space, free = training.model, training.space, len(training.space.free)
     passes = free if model.needs_autograd and not model.facts.separable else 1
     work = ITERATION_OVERHEAD + model.facts.footprint * passes + PER_CUBE * free**3
@@ -78,7 +86,7 @@ def default_labels(training: Training, several_optima: bool, unlabeled: bool) ->
         count = max(
             FEWEST_LABELS, min(MOST_COMPETING_LABELS if several_optima else MOST_LABELS, int(LABEL_WORK / work))
         )
-    return min(count, ANCHORING_LABELS if unlabeled else count, LABEL_ELEMENTS // training.inputs)
+    return min(int(count * (1 - min(unlabeled, MOST_UNLABELED))), LABEL_ELEMENTS // training.inputs)
 
 
 def _call_work(training: Training) -> int:
