@@ -7,6 +7,7 @@ axis, so that a mistake in broadcasting shows.
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from nnopt.solvers.solve import solve
 BUDGETS = (1, 17, 100)
 # A solver must do as well as the best of this many random designs, with this many times as many evaluations.
 SAMPLED, ADVANTAGE = 15, 20
+INDEPENDENT = 500  # evaluations, in which instances that mix would show it
 TRAINING_BUDGETS = (100, 20_000)
 CASES = {"p": np.linspace(0, 2, 7), "q": np.linspace(1, 2, 35).reshape(7, 5)}
 TOLERANCE = 1.01e-8
@@ -46,13 +48,11 @@ def check_solver(solver: Solver | None, *, discrete: bool = True, black_box: boo
     kinds += [_Spy("a problem with every kind of variable", discrete=True)] if discrete else []
     kinds += [_Spy("a simulator", black_box=True)] if black_box else []
     for spy in kinds:
-
-        def answer(spy: "_Spy" = spy, **options: Any) -> Result:
-            return solve(spy.problem, solver, **options)
-
+        answer = partial(solve, spy.problem, solver)
         _check_answers(spy, answer, BUDGETS[:2] if spy.black_box else BUDGETS)
         if not spy.black_box:
             _check_searches(spy, answer)
+    _check_independence(kinds[0], partial(solve, kinds[0].problem, solver))
     with _trying("a callback that stops the run at its first step"):
         result = solve(kinds[0].problem, solver, budget=10_000, callback=lambda progress: True)
         _require(result.status is Status.STOPPED, "a solver must yield after each step, so that it can be stopped")
@@ -93,11 +93,18 @@ def _check_answers(spy: "_Spy", answer: Callable[..., Result], budgets: tuple[in
         _require((kept | ~first.feasible).all(), "an answer is worse than its start")
 
 
+def _check_independence(spy: "_Spy", answer: Callable[..., Result]) -> None:
+    with _trying(f"{spy.name}, with other seeds for the other instances"):
+        one, other = (answer(seed=seeds, budget=INDEPENDENT, refine=False) for seeds in ([0, 1, 2], [3, 1, 4]))
+        same = torch.allclose(one.x["v"][1], other.x["v"][1], rtol=0, atol=1e-6)
+        _require(same, "an instance's answer depends on the others; never index or reduce over the first axis")
+
+
 def _check_searches(spy: "_Spy", answer: Callable[..., Result]) -> None:
     """Most instances must beat a little random sampling, which a solver that has a sign or an axis wrong does not."""
     with _trying(f"{spy.name}, beside {SAMPLED} random designs"):
-        ours = answer(parameters=CASES, budget=ADVANTAGE * SAMPLED, refine=False)
-        theirs = solve(spy.problem, _Sampling(), parameters=CASES, budget=SAMPLED, refine=False, seed=1)
+        ours = answer(parameters=CASES, budget=ADVANTAGE * SAMPLED, refine=False, seed=range(7))
+        theirs = solve(spy.problem, _Sampling(), parameters=CASES, budget=SAMPLED, refine=False, seed=range(7, 14))
         ahead = ours.feasible & (~theirs.feasible | (spy.problem.sign * (ours.objective - theirs.objective) < 0))
         _require(ahead.double().mean() > 0.5, f"it did no better with {ADVANTAGE} times as many evaluations")
 

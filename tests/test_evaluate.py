@@ -114,3 +114,9 @@ def test_parts_go_by_their_labels():
     problem = Problem(lambda part: part[:, 0], variables={"part": Choice({"light": [1, 1], "heavy": [8, 3]})})
     result = evaluate(problem, {"part": ["heavy", "light"]})
     assert result.to_frame()["part"].tolist() == ["heavy", "light"] and result[0].labels == {"part": "heavy"}
+
+
+def test_a_table_is_judged_under_its_own_parameters():
+    table = pd.DataFrame([BEAM, BEAM], index=["wide", "tight"]).assign(max_area=[300, 250])
+    assert evaluate(catalog.ibeam(), table).to_frame()["feasible"].to_dict() == {"wide": True, "tight": False}
+    assert evaluate(catalog.ibeam(), table, parameters={"max_area": 400}).feasible.all()

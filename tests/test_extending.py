@@ -7,6 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from scipy.optimize import minimize
 from torch import nn
 
 import nnopt
@@ -62,6 +63,12 @@ def uphill(search):
         yield
 
 
+def copying_the_first(search):
+    while True:
+        search.evaluate(search.best.unit[:1] + 0.2 * (1.01 - search.progress) * search.normal(16))
+        yield
+
+
 def one_instance_only(search):
     search.evaluate(search.uniform(8)[:1])
     yield
@@ -73,12 +80,13 @@ def one_instance_only(search):
         (unseeded, AssertionError, "same seed"),
         (pythons_random, AssertionError, "global generator"),
         (uphill, AssertionError, "no better"),
+        (copying_the_first, AssertionError, "depends on the others"),
         (one_instance_only, ValueError, r"\(7, K, 4\), got \(1, 8, 4\)"),
     ],
 )
 def test_the_published_contract_finds_faults(function, error, message):
     with pytest.raises(error, match=message) as caught:
-        nnopt.check_solver(solver_of(function))
+        nnopt.check_solver(solver_of(function), discrete=False, black_box=False)
     assert "This was on" in caught.value.__notes__[0]
 
 
@@ -97,6 +105,53 @@ def test_it_ends_without_a_budget_too(clock):
     clock.tick = 1e-4
     assert solve(catalog.ibeam(), RandomSearch(), seconds=0.05, refine=False).status is Status.DEADLINE
     assert solve(catalog.ibeam(), RandomSearch(), seconds=0.3).status is Status.CONVERGED
+
+
+def never_yields(search):
+    while True:
+        search.evaluate(search.uniform(8))
+    yield
+
+
+def thrifty(search):
+    while True:
+        search.evaluate(search.uniform(min(64, search.remaining)))
+        yield
+
+
+@pytest.mark.parametrize("function", [never_yields, thrifty])
+def test_evaluating_with_nothing_left_ends_the_solver(function, clock):
+    result = solve(catalog.ibeam(), solver_of(function), budget=300, refine=False, seed=[0, 1])
+    assert set(result.status) == {Status.BUDGET} and result.evaluations.max() == 300
+    clock.tick = 1e-3
+    assert solve(catalog.ibeam(), solver_of(function), seconds=0.05, refine=False).status is Status.DEADLINE
+
+
+def test_a_library_with_its_own_loop_solves_one_instance_at_a_time():
+    def simplex(search):
+        for instance in range(search.instances):
+            with search.only(instance) as one:
+                options = {"xatol": 0, "fatol": 0, "maxfev": 10**6, "maxiter": 10**6}
+                minimize(
+                    lambda u: float(one.evaluate([[u]]).key),
+                    one.start[0, 0].numpy(),
+                    method="Nelder-Mead",
+                    options=options,
+                )
+            yield
+
+    problem = Problem(
+        lambda x, p: (x - p).square().sum(-1), variables={"x": Real(0, 1, size=2)}, parameters={"p": Real(0, 1, size=2)}
+    )
+    result = solve(problem, solver_of(simplex), parameters={"p": [[0.2, 0.3], [0.7, 0.6]]}, budget=100, refine=False)
+    assert result.objective.max() < 1e-6 and result.evaluations.tolist() == [100, 100]
+
+
+def test_a_point_that_has_left_the_box_is_drawn_back():
+    unit = torch.tensor([[[1.5]]], requires_grad=True)
+    solver = solver_of(lambda search: [search.evaluate(unit).loss.sum().backward()])
+    solve(Problem(lambda x: (x - 0.9) ** 2, variables={"x": (0, 1)}), solver, refine=False)
+    assert float(unit.grad) == pytest.approx(0.2)
 
 
 def test_what_is_found_is_the_models_own():
@@ -305,6 +360,14 @@ def test_a_method_may_learn_from_the_model_itself(tmp_path):
 )
 def test_the_published_contract_for_methods_passes(method):
     assert nnopt.check_method(method) is None
+
+
+def test_a_predictor_keeps_its_own_copy_of_the_module():
+    network = nn.Linear(1, 1)
+    predictor = train(two_wells(), type("Given", (), {"fit": lambda self, training: network})(), budget=200)
+    before = predictor.propose({"p": 0.2})["x"]
+    nn.init.constant_(network.bias, 0.5 if before.abs() > 1 else 1)
+    assert torch.equal(predictor.propose({"p": 0.2})["x"], before)
 
 
 def test_ctrl_c_keeps_what_a_method_has_learned():

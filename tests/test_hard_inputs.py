@@ -391,3 +391,11 @@ def test_a_climb_over_many_bits_and_instances_holds_little_at_once():
     with Largest() as largest:
         result = solve(problem, nnopt.Local(), parameters={"p": [1] * 60}, start={"bits": [0] * 500})
     assert largest.elements <= 2**23 and set(result.status) == {Status.CONVERGED}
+
+
+@pytest.mark.parametrize(
+    "step", [lambda x: (x > 0.2).where(x < 0.5, 0.1), lambda x: torch.where(x < 0.5, x > 0.2, 0.1)]
+)
+def test_where_on_masks_as_a_method_or_a_function(step):
+    result = nnopt.evaluate(Problem(lambda x: x + step(x), variables={"x": (0, 1)}), {"x": [0.1, 0.3, 0.7]})
+    assert result.objective.tolist() == [0.1, 0.3 + 1, 0.7 + 0.1]

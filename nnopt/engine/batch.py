@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nnopt.problem.definition import Problem
-from nnopt.problem.table import by_name, is_frame
+from nnopt.problem.table import by_name, index_of
 
 
 class Batch(NamedTuple):
@@ -23,7 +23,7 @@ def read_batch(
 ) -> Batch:
     """`what` names the designs in errors."""
     space, parameter_space = problem.spaces(device)
-    index = next((table.index for table in (parameters, start) if is_frame(table)), None)
+    index = index_of(parameters, start)
     parts = {"parameters": parameter_space.read(by_name(parameters, problem.parameters), "parameter")}
     if start is not None:
         parts[what] = space.read(by_name(start, problem.variables), what, fill=True)

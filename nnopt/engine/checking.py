@@ -15,7 +15,7 @@ from nnopt.model.budget import Allowance
 from nnopt.model.connection import connect
 from nnopt.problem.definition import Problem, check_problem
 from nnopt.problem.devices import as_device
-from nnopt.problem.table import by_name
+from nnopt.problem.table import by_name, index_of, is_frame
 
 
 def evaluate(
@@ -25,17 +25,25 @@ def evaluate(
 
     Args:
         x: every variable by name, within its bounds: a dict or a DataFrame. One more leading axis makes a batch.
-        parameters: the same; values without that axis are shared.
+        parameters: the same; values without that axis are shared. Any that it leaves out come from a DataFrame `x`
+            if that has their columns, and else are nominal.
         seed: of a random simulator.
     """
     began, device = time.perf_counter(), as_device(device)
     check_problem(problem)
-    named = by_name(x, problem.variables)
-    if isinstance(named, Mapping) and named.keys() < problem.variables.keys():
-        missing = ", ".join(repr(name) for name in problem.variables if name not in named)
+    given = by_name(parameters, problem.parameters)
+    others = {
+        name: kind for name, kind in problem.parameters.items() if isinstance(given, Mapping) and name not in given
+    }
+    # A design is judged under the parameters that its own table gives it.
+    design = by_name(x, problem.variables | others)
+    if is_frame(x) and others:
+        given = {name: design.pop(name) for name in others if name in design} | dict(given)
+    if isinstance(design, Mapping) and design.keys() < problem.variables.keys():
+        missing = ", ".join(repr(name) for name in problem.variables if name not in design)
         raise ValueError(f"a design must give every variable, but lacks {missing}")
     with connect(problem, device) as connection:
-        batch = read_batch(problem, device, parameters, x, seed, what="design")
+        batch = read_batch(problem, device, given, design, seed, what="design")._replace(index=index_of(x, parameters))
         if (probe := probe_batch(connection, problem, batch, Allowance(), searching=False)) is None:
             return empty_result(problem, batch, "evaluate")
         answers = drive(probe.model, batch, Allowance(), Job(evaluate_start), probe)

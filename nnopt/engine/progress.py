@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nnopt.engine.incumbent import Incumbent
+from nnopt.problem.checks import as_numbers
 from nnopt.problem.ranking import Evaluation
 
 Metrics = Mapping[str, Tensor | float]
@@ -60,11 +61,13 @@ class Progress:
                 metrics["objective/current"] = (latest.objective * limits.problem.sign).nanmedian()
                 metrics["violation/current"] = latest.violation.nanmedian()
                 metrics["feasible_share"] = latest.feasible
-        return {name: _number(value) for name, value in metrics.items()}
+        return {name: _number(name, value) for name, value in metrics.items()}
 
 
-def _number(value: Tensor | float) -> float:
-    return float(value.detach().double().nanmean() if isinstance(value, Tensor) else value)
+def _number(name: str, value: Tensor | float) -> float:
+    if isinstance(value, Tensor):
+        return float(value.detach().double().nanmean())
+    return float(as_numbers(value, f"the metric {name!r}").mean())
 
 
 Callback = Callable[[Progress], bool | None]

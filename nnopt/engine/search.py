@@ -22,9 +22,17 @@ from nnopt.model.budget import Budget
 from nnopt.model.interface import Model
 from nnopt.nlp.program import Expansion
 from nnopt.problem.batches import finite, take
-from nnopt.problem.checks import check_count
+from nnopt.problem.checks import as_numbers, check_count
 from nnopt.problem.ranking import Evaluation, alike
 from nnopt.problem.verdict import verdict
+
+
+class Spent(BaseException):
+    """Ends a solver that goes on evaluating with nothing left. Like GeneratorExit, it is no error to be caught."""
+
+
+def clipped(points: Tensor) -> Tensor:
+    return points.detach().nan_to_num(nan=0.5).clamp_(0, 1)
 
 
 class Search:
@@ -57,46 +65,28 @@ class Search:
 
     def uniform(self, count: int) -> Tensor:
         """(instances, count, size) in [0, 1). An instance's numbers depend on its seed alone."""
-        check_count(count, "the count of designs")
+        check_count(count, "the count of designs", 0)
         return self.random.uniform(self.size, count).double().permute(2, 1, 0)
 
     def normal(self, count: int) -> Tensor:
         """(instances, count, size), standard normal."""
-        check_count(count, "the count of designs")
+        check_count(count, "the count of designs", 0)
         return self.random.normal(self.size, count).double().permute(2, 1, 0)
 
     def evaluate(self, unit: Any) -> Found:
-        """Points (instances, K, size), each moved into the box first. A coordinate that is NaN counts as 0.5.
+        """Points (instances, K, size), each clipped to the box first. A coordinate that is NaN counts as 0.5.
 
         If they require a gradient, `loss`, `objective` and `residuals` carry it, at the cost of `derivatives`.
+        Once the budget or the time is gone, this ends the solver.
         """
-        unit = self.inside(unit)
-        if unit.requires_grad:
-            return self.derivatives(unit)
-        with torch.no_grad():
-            return Found(unit, self.referee.call(self.budget, self.to_codes(unit), None)[1], self.limits)
+        return self.found(self._affordable(unit))
 
     def derivatives(self, unit: Any) -> Found:
         """`evaluate`, with `gradient` and `jacobian`. They are 0 by discrete variables, and where they do not exist.
 
         A model without exact ones is called once more for each real variable.
         """
-        unit, space = self.inside(unit), self.space
-        with torch.no_grad():
-            x = self.to_codes(unit.detach())
-            if self.facts.derivatives and len(space.free):
-                _, judged, (jacobian, *_) = self.referee.call(self.budget, x, None, derivatives=True)
-                jacobian = self.facts.with_linear(jacobian)
-            else:
-                found, judged, _ = self.referee.call(self.budget, x, None)
-                jacobian = self._differences(x, None, found, differences.FINE_STEP)
-            slopes = x.new_zeros(len(jacobian), *x.shape)
-            slopes.index_copy_(1, space.free, finite(jacobian) * space.stretch(x)[space.free])
-        if unit.requires_grad:
-            # The values, plus a term that is 0 but has the right gradient.
-            linear = (slopes * (unit - unit.detach()).permute(2, 1, 0).flatten(1)).sum(1)
-            judged = judged._replace(objective=judged.objective + linear[0], residuals=judged.residuals + linear[1:])
-        return Found(unit, judged, self.limits, by_instance(slopes, self.instances))
+        return self._found_with_derivatives(self._affordable(unit))
 
     @property
     def start(self) -> Tensor:
@@ -125,6 +115,24 @@ class Search:
         """The share of the solver's budget or time that is gone, from 0 to 1, for schedules."""
         return min(1.0, self.budget.spent())
 
+    @contextmanager
+    def only(self, instances: Any) -> Iterator["Search"]:
+        """A search of the instances at these positions, from their best designs. What it finds and spends comes back.
+
+        The block ends if it evaluates once their budget or the time is gone.
+        """
+        at = torch.as_tensor(instances, dtype=torch.int64, device=self.device).reshape(-1)
+        best, parameters = self.incumbent.among(at), take(self.parameters, at)
+        with self.budget.among(at) as budget:
+            part = Search(self.model, parameters, self.seeds[at], budget, best.x.clone(), best)
+            try:
+                yield part
+            except Spent:
+                budget.refuse(budget.everyone())
+            finally:
+                self.incumbent.adopt(at, best)
+                self.claims.adopt(at, part.claims)
+
     def to_codes(self, unit: Tensor) -> Tensor:
         """Points (N, K, D) as K copies of the batch (D, K·N)."""
         return self.space.from_unit(unit.permute(2, 1, 0).flatten(1))
@@ -133,14 +141,51 @@ class Search:
         """K copies of the batch (D, K·N) as points (N, K, D)."""
         return by_instance(self.space.to_unit(x), self.instances)
 
-    def inside(self, unit: Any) -> Tensor:
-        points = unit if isinstance(unit, Tensor) else torch.as_tensor(unit, dtype=torch.float64, device=self.device)
-        if points.ndim != 3 or (len(points), points.shape[2]) != (self.instances, self.size) or not points.shape[1]:
+    def points(self, unit: Any) -> Tensor:
+        """A user's points, checked, as float64 on the device."""
+        points = unit if isinstance(unit, Tensor) else torch.from_numpy(as_numbers(unit, "the designs").copy())
+        if points.ndim != 3 or (len(points), points.shape[2]) != (self.instances, self.size):
             raise ValueError(
                 f"designs must have shape (instances, K, size) = ({self.instances}, K, {self.size}), "
                 f"got {tuple(points.shape)}"
             )
-        return points.to(self.device, torch.float64).nan_to_num(nan=0.5).clamp_(0, 1)
+        return points.to(self.device, torch.float64)
+
+    def _affordable(self, unit: Any) -> Tensor:
+        points, budget = self.points(unit), self.budget
+        # A solver that asks for as many designs as remain asks for none at the end.
+        if budget.exhausted or budget.late or (not points.shape[1] and budget.remaining <= 0):
+            raise Spent
+        if not points.shape[1]:
+            raise ValueError("there are no designs to evaluate: K is 0")
+        return points
+
+    def found(self, points: Tensor) -> Found:
+        """`evaluate` on `points`, whatever is left of the budget and the time."""
+        if points.requires_grad:
+            return self._found_with_derivatives(points)
+        with torch.no_grad():
+            unit = clipped(points)
+            return Found(unit, self.referee.call(self.budget, self.to_codes(unit), None)[1], self.limits)
+
+    def _found_with_derivatives(self, points: Tensor) -> Found:
+        unit, space = clipped(points), self.space
+        with torch.no_grad():
+            x = self.to_codes(unit)
+            if self.facts.derivatives and len(space.free):
+                _, judged, (jacobian, *_) = self.referee.call(self.budget, x, None, derivatives=True)
+                jacobian = self.facts.with_linear(jacobian)
+            else:
+                found, judged, _ = self.referee.call(self.budget, x, None)
+                jacobian = self._differences(x, None, found, differences.FINE_STEP)
+            slopes = x.new_zeros(len(jacobian), *x.shape)
+            slopes.index_copy_(1, space.free, finite(jacobian) * space.stretch(x)[space.free])
+        if points.requires_grad:
+            # The values, plus a term that is 0 but has their gradient. It passes the clipping by, so that a point
+            # which has left the box is drawn back into it.
+            linear = (slopes * finite(points - points.detach()).permute(2, 1, 0).flatten(1)).sum(1)
+            judged = judged._replace(objective=judged.objective + linear[0], residuals=judged.residuals + linear[1:])
+        return Found(unit, judged, self.limits, by_instance(slopes, self.instances))
 
     @cached_property
     def random(self) -> Streams:
@@ -213,15 +258,3 @@ class Search:
             yield
         finally:
             self.budget = whole
-
-    @contextmanager
-    def only(self, instances: Tensor) -> Iterator["Search"]:
-        """A search of some of the instances, from their best designs. What it finds and spends comes back."""
-        best, parameters = self.incumbent.among(instances), take(self.parameters, instances)
-        with self.budget.among(instances) as budget:
-            part = Search(self.model, parameters, self.seeds[instances], budget, best.x.clone(), best)
-            try:
-                yield part
-            finally:
-                self.incumbent.adopt(instances, best)
-                self.claims.adopt(instances, part.claims)

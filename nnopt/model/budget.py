@@ -79,7 +79,7 @@ class Budget:
             self.charge(accounts, part.evaluations - self.evaluations[accounts])
             self.derivatives.index_add_(0, accounts, part.derivatives)
             if part.refused is not None:
-                self._refuse(accounts[part.refused])
+                self.refuse(accounts[part.refused])
 
     @property
     def evaluations(self) -> Tensor:
@@ -136,7 +136,7 @@ class Budget:
     def ask(self, owner: Tensor, designs: int = 1) -> Tensor:
         """Asks for this many designs in each of these accounts, and tells which have them. A refusal is on record."""
         granted = self.evaluations[owner] <= self.calls - designs * self.replications
-        self._refuse(owner[~granted])
+        self.refuse(owner[~granted])
         return granted
 
     def admit(self, owner: Tensor) -> Tensor | None:
@@ -144,7 +144,7 @@ class Budget:
         if math.isinf(self.calls):
             return None if len(owner) else owner
         granted = self.evaluations[owner] + (place_in_group(owner) + 1) * self.replications <= self.calls
-        self._refuse(owner[~granted])
+        self.refuse(owner[~granted])
         return None if len(owner) and granted.all() else granted.nonzero()[:, 0]
 
     def charge(self, owner: Tensor, calls: Tensor, passes: int = 0) -> None:
@@ -166,7 +166,8 @@ class Budget:
     def _read_ends(self) -> None:
         self._ledger.least, self._ledger.most = torch.stack(self.evaluations.aminmax()).tolist()
 
-    def _refuse(self, owner: Tensor) -> None:
+    def refuse(self, owner: Tensor) -> None:
+        """Puts on record that these accounts were cut short."""
         if len(owner):
             refused = torch.zeros_like(self.evaluations, dtype=torch.bool) if self.refused is None else self.refused
             self.refused = refused.index_fill(0, owner, True)

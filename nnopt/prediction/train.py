@@ -149,7 +149,8 @@ def _fitted(method: Method, training: Training) -> Proposer:
     body = Body.of(module, training.inputs, training.labeler.seed, training.device)
     if not body.outputs or body.outputs % training.size:
         raise ValueError(f"a network must give {training.size} outputs for each design, got {body.outputs} in all")
-    return Plain(Network(training.domain, [], body=body), body.outputs // training.size)
+    # A copy, since the method may keep its module and train it again.
+    return Plain(Network(training.domain, [], body=body.to(training.device)), body.outputs // training.size)
 
 
 def _all_solved(labeler: Labeler, unseen: Tensor, best: Labels) -> Labels:

@@ -66,7 +66,7 @@ class Training:
         parameters = self.sampler.allowed(self.domain.unscale(inputs.detach().T))
         search = Search(self.model, parameters, torch.full_like(budget.evaluations, self.labeler.seed), budget)
         try:
-            return search.evaluate(unit)
+            return search.found(search.points(unit))
         finally:
             self._last_calls = int(budget.evaluations.sum()) if budget.refused is None else math.inf
             self.budget.charge_each(int(budget.evaluations.sum()))

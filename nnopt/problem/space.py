@@ -128,7 +128,7 @@ class Space:
                 f"got {codes[row, column]:g}"
             )
 
-    def inside(self, codes: Tensor) -> Tensor:
+    def off_bounds(self, codes: Tensor) -> Tensor:
         """Whether each design has no variable on a bound. Fixed variables do not count."""
         return ((torch.minimum(codes - self.low, self.high - codes) > 1e-7 * self.width) | (self.width == 0)).all(0)
 

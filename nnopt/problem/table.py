@@ -95,6 +95,11 @@ def is_frame(values: Any) -> bool:
     return hasattr(values, "iloc") and hasattr(values, "columns")
 
 
+def index_of(*tables: Any) -> Any:
+    """Of the first that is a DataFrame, or None."""
+    return next((table.index for table in tables if is_frame(table)), None)
+
+
 def by_name(values: Any, variables: Mapping[str, Real]) -> Any:
     """A DataFrame as a dict of arrays. Anything else is returned as it came, and None as {}."""
     if not is_frame(values):

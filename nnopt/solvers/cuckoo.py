@@ -78,7 +78,9 @@ class Cuckoo:
                 break
             eggs = _fly(nests, key, flights, search.random) if phase % 2 == 0 else self._discover(nests, search.random)
             laid = search.evaluate(eggs)
-            nests, key = nests.lerp_(laid.unit, (laid.key <= key).double()[..., None]), laid.key.minimum(key)
+            # An egg that is no worse takes its nest. A weight of 0 or 1 does that faster than `where`.
+            hatched = (laid.key <= key).double()[..., None]
+            nests, key = nests.lerp_(laid.unit, hatched), laid.key.minimum(key)
             yield None
         return _picked(nests, key.T.argsort(0))
 

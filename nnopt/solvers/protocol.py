@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from nnopt.engine.loop import Pause, Steps
-from nnopt.engine.search import Search
+from nnopt.engine.search import Search, Spent, clipped
 from nnopt.model.interface import Model
+from nnopt.problem.checks import check_count
 from nnopt.problem.definition import Problem
 
 POPULATION = 64  # designs that an instance is taken to hold at once, if its solver does not say
@@ -40,9 +41,13 @@ def habits_of(solver: Solver) -> Habits:
 
 
 def population_of(solver: Solver, model: Model, budget: float) -> int:
-    """For sizing chunks. An attribute that merely has that name, as a setting may, is no method."""
+    """For sizing chunks. An attribute that merely has that name, as a setting may, is passed over."""
     population = getattr(solver, "population", None)
-    return population(model, budget) if inspect.ismethod(population) else POPULATION
+    if not callable(population):
+        return POPULATION
+    designs: int = population(model, budget)
+    check_count(designs, f"what {type(solver).__name__}.population returns")
+    return designs
 
 
 def validate(solver: Any, problem: Problem) -> None:
@@ -59,7 +64,7 @@ def validate(solver: Any, problem: Problem) -> None:
         )
     if not inspect.isgeneratorfunction(solver.search):
         raise TypeError(f"{type(solver).__name__}.search must be a generator: `yield` after each step")
-    if inspect.ismethod(check := getattr(solver, "check", None)):
+    if callable(check := getattr(solver, "check", None)):
         check(problem)
 
 
@@ -74,12 +79,15 @@ def run(solver: Solver, search: Search) -> Steps[Tensor | None]:
                     metrics = next(steps)
             except StopIteration as finished:
                 return _checked_designs(finished.value, solver, search)
+            except Spent:
+                break
             if metrics is not None and not isinstance(metrics, Mapping | Pause):
                 raise TypeError(f"{type(solver).__name__}.search must yield a dict or nothing, got {metrics!r:.80}")
             if spent:
-                budget.ask(search.everyone())
-                return None
+                break
             yield metrics
+    budget.refuse(search.everyone())
+    return None
 
 
 def _checked_designs(unit: Any, solver: Solver, search: Search) -> Tensor | None:
@@ -90,4 +98,4 @@ def _checked_designs(unit: Any, solver: Solver, search: Search) -> Tensor | None
             f"{type(solver).__name__}.search must return None, or designs of shape (instances, K, size) to refine; "
             f"got {getattr(unit, 'shape', unit)!r:.80}. The best design is kept for you"
         )
-    return search.inside(unit.detach())
+    return clipped(search.points(unit))

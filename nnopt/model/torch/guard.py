@@ -112,8 +112,9 @@ class Guard(TorchFunctionMode):
         if name in FACTORIES or name in ("tensor", "as_tensor"):
             return func(*args, **kwargs | {"dtype": torch.float64})  # type: ignore[no-any-return]
         if tensors and torch.float32 not in kinds:  # arithmetic on whole numbers and masks, as in order / 3
-            kept = name == "where"
-            return func(*args[:kept], *map(self._as_double, args[kept:]), **kwargs).double()  # type: ignore[no-any-return]
+            condition = (1 if func is Tensor.where else 0) if name == "where" else None
+            widened = [value if place == condition else self._as_double(value) for place, value in enumerate(args)]
+            return func(*widened, **kwargs).double()  # type: ignore[no-any-return]
         return result.double()
 
     def _as_double(self, value: Any) -> Any:

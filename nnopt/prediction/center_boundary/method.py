@@ -5,7 +5,7 @@ Offline, in `CenterBoundary.fit`:
     1. Draw parameter sets, and solve each.
     2. Split them: *boundary* if the optimum has a variable on a bound, else *center*.
     3. Fit one network, parameters → optimum, to each set by Levenberg–Marquardt. If a set is tiny, fit one to all.
-Online, in `CenterAndBoundary.candidates`:
+Online, where `CenterAndBoundary.candidates` gives the designs, and `prediction.online` evaluates and refines them:
     4. A parameter set that is in the training data returns its stored optimum. Otherwise evaluate both networks'
        designs, and keep the better.
     5. If time allows, refine it locally.
@@ -93,7 +93,7 @@ class CenterBoundary:
             raise ValueError(f"CenterBoundary fits at most {MAX_WEIGHTS:,} weights, got {weights:,}; use MultiHead()")
         # 1 and 2.
         labels = training.labels(self.samples)
-        center = training.space.inside(labels.x)
+        center = training.space.off_bounds(labels.x)
         divided = self.split and TINY <= center.double().mean() <= 1 - TINY
         sets = {"center": labels.where(center), "boundary": labels.where(~center)} if divided else {"all": labels}
         # 3.
@@ -176,7 +176,7 @@ class CenterAndBoundary:
         return self.proposals(space, inside), self.heads
 
     def center_share(self, space: Space) -> float:
-        return float(space.inside(self.stored[-space.size :]).double().mean())
+        return float(space.off_bounds(self.stored[-space.size :]).double().mean())
 
     def storing(self, labels: Labels) -> "CenterAndBoundary":
         """With these optima too."""

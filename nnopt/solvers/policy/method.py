@@ -9,7 +9,9 @@ The limited outputs g, which the paper calls bound functions, are the state s. T
     4. If not:                   s stays,    θ ← θ − η ∇θ Σ violated g(x)
     5. Repeat. The answer is the best feasible design seen.
 
-The paper gives no sizes. `Policy.published()` is this rule with ours, and with steps of a fixed length.
+`switched_gradient` is the choice between steps 3 and 4. The paper gives no sizes or scales, so `Policy.published()`
+is this rule with ours: η is set anew at each step, so that the network's output moves by `step_size`; and the state is
+the first 16 bound functions, each against its own size and squashed into (−1, 1).
 
 Departures of `Policy()`, against the weaknesses that the paper names:
 - Several networks run as a batch, and are restarted when they settle, since one depends on its initial weights.
