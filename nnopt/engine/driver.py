@@ -95,10 +95,9 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
     try:
         with search.within(budget):
             steps = job.begin(search, probe)
-        if fresh:
-            elapsed = time.perf_counter() - whole.began + (probe.seconds if probe else 0)
-            budget.reschedule(whole.deadline - noise.time_to_keep(search, fresh, elapsed))
-        with search.within(budget):
+            if fresh:
+                elapsed = time.perf_counter() - whole.began + (probe.seconds if probe else 0)
+                budget.reschedule(whole.deadline - noise.time_to_keep(search, fresh, elapsed))
             if steps is not None:
                 loop.run(steps, budget.deadline)
             search.referee.review(budget)
@@ -114,7 +113,7 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
     errors = noise.measure_afresh(search, whole, fresh) if fresh else None
     if job.final and loop.ended is not Status.STOPPED and model.health.replays:
         _have_vouched_for(search, fresh)
-    best = search.incumbent.copy() if search.incumbent.key.is_inference() else search.incumbent
+    best = search.incumbent.copy()  # out of inference mode, so that the user may do anything with it
     status.masked_fill_(~best.defined, _why_undefined(model, whole))
     return Answers(best, status, whole.evaluations, whole.derivatives, loop.history(), errors, sensitivity, interrupted)
 

@@ -1,6 +1,7 @@
 """`Found`: evaluated designs as a solver's author sees them, with the instance axis first."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +12,8 @@ from nnopt.problem.ranking import Evaluation
 
 def by_instance(columns: Tensor, instances: int) -> Tensor:
     """(…, K·N), for K copies of a batch of N, as a view (N, K, …)."""
-    return torch.unflatten(columns, -1, (-1, instances)).movedim((-1, -2), (0, 1))
+    copies = torch.unflatten(columns, -1, (-1, instances))
+    return copies.T if copies.ndim == 2 else copies.movedim((-1, -2), (0, 1))
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Found:
     _limits: Limits
     _slopes: Tensor | None = None  # (instances, K, 1 + limits, size)
 
-    @property
+    @cached_property
     def key(self) -> Tensor:
         """A lower key is a better design: feasible before infeasible, then by the objective, else by the violation."""
         return self._by_instance(self._evaluation.key)
@@ -71,4 +73,4 @@ class Found:
         return self._slopes
 
     def _by_instance(self, columns: Tensor) -> Tensor:
-        return by_instance(columns, len(self.unit))
+        return by_instance(columns, self.unit.shape[0])

@@ -144,7 +144,7 @@ class Search:
     def points(self, unit: Any) -> Tensor:
         """A user's points, checked, as float64 on the device."""
         points = unit if isinstance(unit, Tensor) else torch.from_numpy(as_numbers(unit, "the designs").copy())
-        if points.ndim != 3 or (len(points), points.shape[2]) != (self.instances, self.size):
+        if points.ndim != 3 or points.shape[::2] != (self.instances, self.size):
             raise ValueError(
                 f"designs must have shape (instances, K, size) = ({self.instances}, K, {self.size}), "
                 f"got {tuple(points.shape)}"

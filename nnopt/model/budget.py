@@ -157,7 +157,7 @@ class Budget:
 
     def charge_each(self, calls: int, passes: int = 0) -> None:
         """Charges every account alike, without waiting for the device."""
-        self.evaluations.add_(calls)
+        self._ledger.evaluations.add_(calls)
         if passes:
             self.derivatives.add_(calls * passes)
         self._ledger.least += calls
