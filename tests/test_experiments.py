@@ -16,6 +16,7 @@ TABLES = {
     "tours": 1,
     "cec2006": 1,
     "verdicts": 1,
+    "ablations": 3,
     "benchmark": 4,
 }
 

@@ -25,6 +25,7 @@ BINDING = 1e-6
 TRUSTED = 0.1
 RELAXED = 0.01  # the share by which a limit is relaxed
 CONFIRMED = 0.03  # how closely the model must bear a figure out
+SHIFT, SOLVED = 1e-10, 1e-3  # on the equations' diagonal; and the share of their right side that a solution may leave
 
 
 class Optimum(NamedTuple):
@@ -81,14 +82,14 @@ def _expected(
     if not size or not matrix.isfinite().all():
         return None
     # The shift keeps limits that merely repeat one another from making the matrix singular.
-    shifts = torch.cat([change.new_full((size,), 1e-10), change.new_full((len(held),), -1e-10)])
+    shifts = torch.cat([change.new_full((size,), SHIFT), change.new_full((len(held),), -SHIFT)])
     solution = torch.linalg.solve_ex(matrix + shifts.diag(), wanted).result
     step, shift = torch.zeros_like(reach), torch.zeros_like(multipliers)
     step[loose], shift[binds] = solution[:size], solution[size:]
     first, second = multipliers @ change, shift @ change / 2
     on_bounds = gradient / unit + multipliers @ rows
     trusted = (
-        (matrix @ solution - wanted).norm() <= 1e-3 * wanted.norm()
+        (matrix @ solution - wanted).norm() <= SOLVED * wanted.norm()
         and second.abs() < TRUSTED * first
         and step.abs().max() <= TRUSTED
         and ((-below <= step * reach) & (step * reach <= above)).all()

@@ -25,6 +25,7 @@ OF_OBJECTIVE = 1e-7
 EXACT_FLOOR, SAMPLED_FLOOR, FLOOR_CAP = 1e-14, 1e-10, 1e-9
 # An objective that varies by less than this share of itself within reach is on a plateau, where nothing can be told.
 PLATEAU = 1e-12
+ROUNDING = 1e-14
 # The relative error of multipliers that come from exact derivatives, and from differences.
 EXACT_ERROR, SAMPLED_ERROR = 1e-5, 1e-3
 # Steps for differences, as shares of the reach. At a kink the short one finds a slope that the long ones average away.
@@ -146,7 +147,7 @@ def _stationary(
     room = torch.where(residual > 0, (x - space.low)[space.free], (space.high - x)[space.free]).minimum(reach)
     gains = (unexplained * room).fmin(unexplained.square() / (2 * curvature)).where(room > 0, 0)
     floor = EXACT_FLOOR if search.facts.derivatives == 2 else SAMPLED_FLOOR
-    negligible = OF_OBJECTIVE * size.minimum(variation) + (floor * variation).clamp(max=FLOOR_CAP) + 1e-14 * size
+    negligible = OF_OBJECTIVE * size.minimum(variation) + (floor * variation).clamp(max=FLOOR_CAP) + ROUNDING * size
     gain = gains.sum(0)
     if hessian.ndim == 3:
         gain = gain.fmax(_newton_gain(unexplained.copysign(residual), hessian, room))
@@ -157,7 +158,7 @@ def _newton_gain(residual: Tensor, hessian: Tensor, room: Tensor) -> Tensor:
     """rᵀH⁻¹r/2, with H damped so that each variable stays about within its `room`. NaN where H is indefinite."""
     slopes, matrix = (residual * room).T, (hessian * room * room[:, None]).permute(2, 0, 1)
     diagonal = matrix.diagonal(dim1=1, dim2=2)
-    diagonal += slopes.abs() + 1e-14 * diagonal.abs() + 1e-300
+    diagonal += slopes.abs() + ROUNDING * diagonal.abs() + 1e-300
     factor, failed = torch.linalg.cholesky_ex(matrix)
     gain: Tensor = torch.linalg.solve_triangular(factor, slopes[..., None], upper=False).square().sum((1, 2)) / 2
     return gain.minimum(slopes.abs().sum(1)).masked_fill(failed != 0, torch.nan)

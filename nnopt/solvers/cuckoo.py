@@ -85,10 +85,11 @@ class Cuckoo:
         return _picked(nests, key.T.argsort(0))
 
     def _discover(self, nests: Tensor, random: Streams) -> Tensor:
-        one, other = (_picked(nests, random.permutation(self.nests)) for _ in range(2))
+        orders = torch.cat([random.permutation(self.nests), random.permutation(self.nests)])
+        one, other = _picked(nests, orders).chunk(2, 1)
         # ⌊u + 1 − pa⌋ is 1 with probability 1 − pa, and much faster to make than a mask.
         moves = random.uniform(nests.shape[2], self.nests).add_(1 - self.discovery).floor_()
-        return torch.addcmul(nests, one.sub_(other), moves.mul_(random.uniform()).double().permute(2, 1, 0))
+        return torch.addcmul(nests, one - other, moves.mul_(random.uniform()).double().permute(2, 1, 0))
 
 
 def _fly(nests: Tensor, key: Tensor, flights: Tensor, random: Streams) -> Tensor:

@@ -9,6 +9,12 @@ from nnopt.model.torch.guard import USE_SIMULATOR
 from nnopt.model.torch.model import TorchModel
 from nnopt.problem.batches import median
 
+SINGLE_ROUNDING = 1e-4  # by which two ways to one number may differ, if part of the model is in float32
+# A difference over this share of the box may be off by these shares of the slopes and the value, and this many bends.
+STEP, SLOPE_ERROR, VALUE_ERROR, BENDS = 1e-4, 1e-3, 1e-6, 3
+# A Hessian counts as diagonal if it is so this closely, and has enough variables for that to save anything.
+DIAGONAL, SEPARABLE_FROM = 1e-9, 9
+
 
 def check_rows(
     model: TorchModel, x: Tensor, parameters: Tensor, values: Tensor, at: Tensor, extremes: Tensor | None
@@ -24,7 +30,7 @@ def check_rows(
     with torch.no_grad():
         together = model.values(torch.cat([x[:, at], ends], 1), torch.cat([parameters[:, at], extremes], 1))
         alone = [model.values(ends[:, [side]], extremes[:, [side]]) for side in (0, 1)]
-    if mismatch := model.facts.limits.first_mismatch(torch.cat([values[:, at], *alone], 1), together, 1e-4):
+    if mismatch := model.facts.limits.first_mismatch(torch.cat([values[:, at], *alone], 1), together, SINGLE_ROUNDING):
         raise ValueError(
             f"the model mixes rows, or is random: for one design in two batches, {mismatch}. Reduce over the last axis "
             "only (x.sum(-1), not x.sum()), and use torch.where for `if`. A random model belongs in a Simulator with "
@@ -38,14 +44,14 @@ def check_gradients(
     """Compares derivatives with differences along one direction, where both differences agree."""
     space, limits = model.space, model.facts.limits
     step = torch.zeros_like(x)
-    step[space.free] = 1e-4 * (0.5 + noise(leaf.shape, 1, x.device)) * space.stretch(x)[space.free]
+    step[space.free] = STEP * (0.5 + noise(leaf.shape, 1, x.device)) * space.stretch(x)[space.free]
     ahead, behind = (
         limits.judge(model.values((x + side * step)[:, at], parameters[:, at]).detach()).functions for side in (1, -1)
     )
     base = functions.detach()[:, at]
     terms = (model.jacobian(functions, leaf) * step[space.free])[..., at]
     error = ((ahead - behind) / 2 - terms.sum(1)).abs()
-    explained = 1e-3 * terms.abs().sum(1) + 3 * (ahead + behind - 2 * base).abs() + 1e-6 * base.abs()
+    explained = SLOPE_ERROR * terms.abs().sum(1) + BENDS * (ahead + behind - 2 * base).abs() + VALUE_ERROR * base.abs()
     for row in ((error > explained).sum(1) >= 2).nonzero()[:1, 0].tolist():
         name = limits.sides[row - 1].label if row else limits.objective_name
         raise ValueError(
@@ -60,7 +66,7 @@ def check_linear(name: str, output: Tensor, leaf: Tensor, parameters: Tensor) ->
     mix = noise((len(output), 1), 2, leaf.device).expand_as(output)
     (gradient,) = torch.autograd.grad(output, leaf, mix, create_graph=True, materialize_grads=True)
     typical = median(gradient.detach(), 1)[:, None]
-    varies = ((gradient - typical).abs() > 1e-6 * typical.abs()).any()
+    varies = ((gradient - typical).abs() > VALUE_ERROR * typical.abs()).any()
     if gradient.requires_grad and not varies:
         # Coefficients that depend on a parameter look constant while only one instance is in sight.
         mixed = (gradient * noise(leaf.shape, 3, leaf.device)).sum()
@@ -88,6 +94,8 @@ def inspect_derivatives(functions: Tensor, leaf: Tensor) -> tuple[int, bool]:
         return 1, False
     # A backward pass that leaves PyTorch without complaint loses its part of the slopes.
     forward, backward = slopes[1] * weights, gradient.detach() * direction
-    if ((forward.sum(0) - backward.sum(0)).abs() > 1e-4 * (forward.abs().sum(0) + backward.abs().sum(0))).any():
+    if (
+        (forward.sum(0) - backward.sum(0)).abs() > SINGLE_ROUNDING * (forward.abs().sum(0) + backward.abs().sum(0))
+    ).any():
         return 1, False
-    return 2, len(leaf) > 8 and torch.allclose(products[0] * direction, products[1], 1e-9, 0)
+    return 2, len(leaf) >= SEPARABLE_FROM and torch.allclose(products[0] * direction, products[1], DIAGONAL, 0)

@@ -24,6 +24,7 @@ SWAP, REVERSAL = Kind(beyond=True, swap=True), Kind(ahead=2**40)
 SHIFTS = [Kind(max(0, -reach), max(0, reach), beyond) for reach in range(-2, 3) for beyond in (False, True)]
 # Reversals count several times over, since they alone can change the outline of a tour.
 RICH = [SWAP, Kind(swap=True), *SHIFTS, *[REVERSAL] * 4]
+FEWEST_GUIDED = PARTNERS + 3  # elements; with fewer, all but an element's two neighbors would be its partners
 LESSON = 8  # steps from one revision of the guides to the next
 
 
@@ -34,7 +35,7 @@ class Permuting:
 
     def __init__(self, size: int, rich: bool, device: torch.device) -> None:
         kinds = RICH if rich else [SWAP]
-        self.size, self.learns = size, rich and size > PARTNERS + 2
+        self.size, self.learns = size, rich and size >= FEWEST_GUIDED
         self.kinds = torch.tensor(
             [[*kind, guided] for guided in (0, 1) for kind in kinds], device=device
         ).T.contiguous()

@@ -16,6 +16,7 @@ from nnopt.solvers.local.trust_region import trust_region
 
 # A finite-difference step that sees past a rough model's noise, as a share of the variable's range.
 COARSE_STEP = 2e-3
+POLISHING = COLD / 100  # how far a best design is taken to be from its optimum
 # Once this share of an instance's rival starts have converged, the rest go on only while they lead.
 QUORUM = 0.5
 # Starts that cannot reach the limits are restored only while more than this share of that quorum is lacking.
@@ -111,7 +112,7 @@ def polish(search: Search) -> Steps[None]:
         return
     if search.facts.derivatives:
         # The best design may be one that descent only passed through, or a sample that it never saw.
-        yield from descend(search, take(best.x, owner), owner, COLD / 100, rivals=False)
+        yield from descend(search, take(best.x, owner), owner, POLISHING, rivals=False)
     else:
         yield from trust_region(search, take(best.x, owner), owner, COLD, COARSE_STEP)
     if len(owner := unsettled()):

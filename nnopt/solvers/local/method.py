@@ -32,6 +32,7 @@ PATIENCE_STARTS, PATIENCE_ROUNDS = 3, 2
 RARE, VERY_RARE = 0.4, 0.15
 # Refinement starts from this many designs at most, with these calls for each, and these elements in their Jacobians.
 REFINED, REFINEMENT_CALLS, REFINEMENT_WORK = 16, 60, 2**22
+REFINING = COLD / 3  # how far another solver's designs are taken to be from an optimum
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ def refine_designs(search: Search, promising: Tensor | None) -> Steps[None]:
             work = len(space.free) * search.facts.footprint
             others = int(min(REFINED - 1, search.remaining // REFINEMENT_CALLS, REFINEMENT_WORK // work))
             x = torch.cat([x, search.to_codes(promising[:, :others])], 1)
-        yield from descend(search, x, search.everyone(x.shape[1] // search.instances), COLD / 3, rivals=False)
+        yield from descend(search, x, search.everyone(x.shape[1] // search.instances), REFINING, rivals=False)
     if len(space.stepped):
         yield from climb(search, search.everyone())
     yield from polish(search)
