@@ -13,7 +13,7 @@ from nnopt.model.torch.guard import function_name
 
 HOST = torch.device("cpu")
 # These take tensors from anywhere; `grad` hands its work to operations that are checked themselves.
-LENIENT = {"copy_", "grad", "view_as", "expand_as"}
+LENIENT = {"copy_", "grad", "view_as", "expand_as", "_has_compatible_shallow_copy_type"}
 
 
 def place(tensor):
@@ -80,6 +80,8 @@ class PretendGpu(TorchFunctionMode):
         tensors = tensors_in([*args, *kwargs.values()])
         if name in ("device", "is_cpu", "is_cuda") and place(args[0]) != HOST:
             return {"device": place(args[0]), "is_cpu": False, "is_cuda": True}[name]
+        if name == "__set__" and isinstance(args[1], torch.Tensor):  # as when a module is moved
+            _put(args[0], place(args[1]))
         if name in ("to", "cpu"):
             return self._move(args[0], [HOST] if name == "cpu" else [*args[1:], *kwargs.values()], kwargs)
         device = next((place(tensor) for tensor in tensors if place(tensor) != HOST), HOST)

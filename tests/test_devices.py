@@ -61,12 +61,12 @@ def test_devices_never_mix_and_no_result_depends_on_the_order_of_writes(make, so
     assert not +gpu.unordered
 
 
-@pytest.mark.parametrize("method", METHODS, ids=repr)
+@pytest.mark.parametrize("method", [*METHODS, nnopt.MultiHead(steps=10, labels=20, network=torch.nn.Linear)], ids=repr)
 def test_nor_do_they_in_training_saving_and_prediction(method, tmp_path):
     problem = catalog.welded_beam()
     with PretendGpu() as gpu:
-        nnopt.train(problem, method, budget=4000, device="cuda").save(tmp_path / "file")
-        predictor = nnopt.Predictor.load(tmp_path / "file", problem, "cuda")
+        nnopt.train(problem, method, budget=1000, device="cuda").save(tmp_path / "file")
+        predictor = nnopt.Predictor.load(tmp_path / "file", problem, "cuda", network=getattr(method, "network", None))
         result = predictor.predict({"load": [4000, 12000]})
         checked = nnopt.evaluate(problem, result.x, parameters=result.parameters, device="cuda")
         assert checked.feasible.all() and checked[1].objective.is_cuda

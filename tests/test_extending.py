@@ -147,6 +147,12 @@ def test_a_library_with_its_own_loop_solves_one_instance_at_a_time():
     assert result.objective.max() < 1e-6 and result.evaluations.tolist() == [100, 100]
 
 
+@pytest.mark.parametrize("instances", [[0, 0], 1, -1, []])
+def test_only_takes_each_instance_once(instances):
+    with pytest.raises(ValueError, match="distinct positions from 0 to 0"):
+        solve(catalog.ibeam(), solver_of(lambda search: [search.only(instances).__enter__()]))
+
+
 def test_a_point_that_has_left_the_box_is_drawn_back():
     unit = torch.tensor([[[1.5]]], requires_grad=True)
     solver = solver_of(lambda search: [search.evaluate(unit).loss.sum().backward()])

@@ -122,6 +122,8 @@ class Search:
         The block ends if it evaluates once their budget or the time is gone.
         """
         at = torch.as_tensor(instances, dtype=torch.int64, device=self.device).reshape(-1)
+        if not len(at) or len(at.unique()) < len(at) or at.min() < 0 or at.max() >= self.instances:
+            raise ValueError(f"only needs distinct positions from 0 to {self.instances - 1}, got {instances!r:.80}")
         best, parameters = self.incumbent.among(at), take(self.parameters, at)
         with self.budget.among(at) as budget:
             part = Search(self.model, parameters, self.seeds[at], budget, best.x.clone(), best)

@@ -23,7 +23,7 @@ LABEL_CALLS = 100  # a first guess at what one takes
 
 
 class Training:
-    """It labels, counts and keeps the time. A tenth of the work has been kept for the report.
+    """It labels, counts and keeps the time. The report's share of the work has been set aside already.
 
     A network's *inputs* are the parameters, scaled so that the trained range is [−1, 1].
 
