@@ -185,7 +185,7 @@ def main(config, size, report):
     report.table("workers", list(parallel(size.budget // 4)))
     report.table("calls_to_target", [solving(name, size) for name in size.problems or PROBLEMS])
     predictors = {
-        name: nnopt.train(black_box(getattr(catalog, name)()), budget=size.training)
+        name: nnopt.train(black_box(getattr(catalog, name)()), nnopt.MultiHead(steps=size.steps), budget=size.training)
         for name in size.families or FAMILIES
     }
     report.table("calls_per_query", [predicting(name, predictor, size) for name, predictor in predictors.items()])

@@ -14,6 +14,16 @@ from nbclient import NotebookClient
 from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+IN_TURN = """
+import shlex, sys
+from nnopt.app.main import main
+for line in sys.argv[1:]:
+    sys.argv = shlex.split(line)
+    try:
+        main()
+    except SystemExit as ended:
+        assert not ended.code, line
+"""
 
 
 def blocks(page, language):
@@ -83,7 +93,7 @@ def test_documented_commands_run_once_installed_elsewhere(source, tmp_path):
         (work / f"{name}.py").write_text(code)
         assert len(code.splitlines()) <= 40
     lines += blocks(ROOT / "docs/extending.md", "sh")[0].splitlines()
-    # Between them, the two installs run every line.
-    for line in lines:
-        if ("beam.safetensors" in line or "my_network" in line) == (source == "git"):
-            assert succeed(site / "bin/nnopt", *shlex.split(line)[1:], **options)
+    # Between them, the two installs run every line. All but one share a process, since starting one takes seconds.
+    first, *rest = [line for line in lines if ("beam.safetensors" in line or "my_network" in line) == (source == "git")]
+    assert succeed(site / "bin/nnopt", *shlex.split(first)[1:], **options)
+    assert succeed(sys.executable, "-P", "-c", IN_TURN, *rest, **options).count("Run folder") >= len(rest)
