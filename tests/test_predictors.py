@@ -12,6 +12,7 @@ from experiments.references import gap, quadratic_optimum, sample
 from nnopt import CenterBoundary, MultiHead, Predictor, Problem, Real, catalog, train
 from nnopt.prediction.center_boundary.levenberg_marquardt import normal_equations
 from nnopt.prediction.networks import forward, fresh_layers
+from nnopt.problem.batches import median
 from tests.helpers import Spy, circle, rebuilt, two_wells
 
 QUICK = MultiHead(steps=600, labels=1000)
@@ -253,3 +254,17 @@ def test_a_costly_equality_is_not_cheated_on():
     problem = Problem(model, variables=variables, parameters={"p": (1, 2)}, minimize="f", limits={"size": (1, 1)})
     report = train(problem, MultiHead(steps=1000, labels=500, learn_from="both")).report
     assert report.raw.mean_gap < 1e-3 and report.raw.feasible_share == report.refined.feasible_share == 1
+
+
+def test_the_median_along_an_expanded_axis_and_past_nan():
+    """Constant limits have their scales expanded over the batch, and learning from the objective measures those."""
+    assert median(torch.tensor([[25.0], [2.0]]).expand(2, 50), 1).tolist() == [25, 2]
+    assert median(torch.tensor([[4.0, torch.nan, 1, 3, 2]]), 1).tolist() == [2]
+
+
+@pytest.mark.parametrize(("make", "directly"), [(two_wells, False), (catalog.tvp_parabola, True)])
+def test_the_objective_is_learned_directly_only_where_optima_do_not_compete(make, directly):
+    problem, seen = make(), set()
+    problem = rebuilt(problem, limits={"x": (None, 1.9)})
+    train(problem, MultiHead(steps=100, labels=100), callback=lambda progress: seen.update(progress.metrics))
+    assert ("loss/violation" in seen) == directly

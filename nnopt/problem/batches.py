@@ -39,7 +39,10 @@ def finite(values: Tensor) -> Tensor:
 
 
 def median(values: Tensor, dim: int) -> Tensor:
-    """The lower median of those that are not NaN. PyTorch's own is refused on a GPU in deterministic mode."""
+    """The lower median of those that are not NaN.
+
+    PyTorch's own is refused on a GPU in deterministic mode, and along an expanded axis gives uninitialized memory.
+    """
     count = values.shape[dim] - values.isnan().sum(dim, keepdim=True)
     return values.sort(dim).values.gather(dim, (count - 1).clamp(min=0) // 2).squeeze(dim)
 

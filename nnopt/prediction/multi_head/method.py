@@ -7,7 +7,7 @@ trains only the head nearest to it, so that a head can own a branch:
 
     1. A pilot solves some instances thoroughly, and sees whether they have several optima. That sets the `plan`.
     2. `fitting` takes the steps, and pauses for `mining` to label more instances, some where the network misses.
-    3. With derivatives and inequalities, it also learns from the objective and the violation: see `direct`.
+    3. With derivatives, inequalities and one optimum, it also learns from the objective and violation: see `direct`.
     4. `calibration` on held-out labels decides which heads to keep, and how many a query evaluates.
 """
 
@@ -112,7 +112,7 @@ class MultiHead:
 
     def _plan(self, training: Training, pilot: Labels, several_optima: bool) -> Plan:
         layers = planning.default_layers(training, several_optima) if self.layers is None else self.layers
-        learn_from = self.learn_from or planning.default_source(training, pilot)
+        learn_from = self.learn_from or planning.default_source(training, pilot, several_optima)
         unlabeled = planning.unlabeled_share(training, pilot, several_optima, learn_from)
         if training.given is not None:
             labels = 0

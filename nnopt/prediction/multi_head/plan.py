@@ -49,12 +49,13 @@ def default_layers(training: Training, several_optima: bool) -> tuple[int, ...]:
     return (WIDEST if several_optima else min(grown, WIDEST),) * DEPTH
 
 
-def default_source(training: Training, pilot: Labels) -> str:
+def default_source(training: Training, pilot: Labels, several_optima: bool) -> str:
     """What to learn from."""
     facts, space, limits = training.model.facts, training.space, training.model.facts.limits
     # A penalty on an equality only adds noise, so any must be met by a projection that no bound spoils.
     exact = not limits.equalities and (not limits.linear_equalities or bool(space.off_bounds(pilot.x).all()))
-    useful = facts.derivatives and len(space.free) and limits.count and exact
+    # Where optima compete, the objective draws one head across branches that lie close, and the others die out.
+    useful = facts.derivatives and len(space.free) and limits.count and exact and not several_optima
     affordable = training.budget.calls > DIRECT_CALLS and DIRECT_STEPS * _call_work(training) < FIT_WORK
     return "both" if useful and affordable else "labels"
 
