@@ -124,7 +124,7 @@ class MultiHead:
             several_optima,
             heads=self.heads or (planning.HEADS if several_optima else 1),
             layers=layers,
-            steps=self.steps or planning.default_steps(training, layers, learn_from),
+            steps=self.steps or planning.default_steps(training, layers, learn_from, several_optima),
             labels=labels,
             learn_from=learn_from,
             unlabeled=unlabeled,

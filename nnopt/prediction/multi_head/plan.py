@@ -17,7 +17,8 @@ DIRECT_FROM = 0.25  # the share of the steps after which the objective is learne
 # Steps. Work is in updates of one weight. A step has an overhead, its weights, and some more for each variable; and
 # if it calls the model, another overhead and some more for each element that the model produces.
 FIT_WORK, STEP_OVERHEAD, PER_VARIABLE, CALL_OVERHEAD, PER_ELEMENT = 1e9, 11_000, 170, 17_000, 85
-MOST_STEPS, MOST_COSTLY_STEPS = 24_000, 6000  # a costly model has too few labels to gain by more
+# Learning from labels alone gains little beyond a step for each label, or where they are few, beyond this many.
+MOST_STEPS, STEPS_FOR_FEW = 24_000, 6000
 # The objective is learned directly if the budget has this many calls, and the work allows this many such steps.
 DIRECT_CALLS, DIRECT_STEPS = 2e6, 1800
 
@@ -69,11 +70,12 @@ def unlabeled_share(training: Training, pilot: Labels, several_optima: bool, lea
     return MOST_UNLABELED * min(1, max(0, training.inputs - FEW_PARAMETERS) / (MANY_PARAMETERS - FEW_PARAMETERS))
 
 
-def default_steps(training: Training, layers: tuple[int, ...], learn_from: str) -> int:
+def default_steps(training: Training, layers: tuple[int, ...], learn_from: str, several_optima: bool) -> int:
     work: float = STEP_OVERHEAD + sum(width**2 for width in layers) + PER_VARIABLE * training.size
     if learn_from != "labels":
-        work += (1 - DIRECT_FROM) * _call_work(training)
-    return min(int(FIT_WORK / work), MOST_COSTLY_STEPS if training.model.calls.costly else MOST_STEPS)
+        return min(int(FIT_WORK / (work + (1 - DIRECT_FROM) * _call_work(training))), MOST_STEPS)
+    labels = 0 if training.model.calls.costly else default_labels(training, several_optima, unlabeled=0)
+    return min(int(FIT_WORK / work), MOST_STEPS, max(STEPS_FOR_FEW, labels))
 
 
 def default_labels(training: Training, several_optima: bool, unlabeled: float) -> int:
