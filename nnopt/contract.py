@@ -27,6 +27,7 @@ from nnopt.solvers.solve import solve
 BUDGETS = (1, 17, 100)
 # A solver must do as well as the best of this many random designs, with this many times as many evaluations.
 SAMPLED, ADVANTAGE = 15, 20
+POOR_START = {"a": -1.5, "v": [-0.5, 2, 3]}  # feasible, but easy to beat, so that two searches do not tie at it
 INDEPENDENT = 500  # evaluations, in which instances that mix would show it
 TRAINING_BUDGETS = (100, 20_000)
 CASES = {"p": np.linspace(0, 2, 7), "q": np.linspace(1, 2, 35).reshape(7, 5)}
@@ -103,8 +104,16 @@ def _check_independence(spy: "_Spy", answer: Callable[..., Result]) -> None:
 def _check_searches(spy: "_Spy", answer: Callable[..., Result]) -> None:
     """Most instances must beat a little random sampling, which a solver that has a sign or an axis wrong does not."""
     with _trying(f"{spy.name}, beside {SAMPLED} random designs"):
-        ours = answer(parameters=CASES, budget=ADVANTAGE * SAMPLED, refine=False, seed=range(7))
-        theirs = solve(spy.problem, _Sampling(), parameters=CASES, budget=SAMPLED, refine=False, seed=range(7, 14))
+        ours = answer(parameters=CASES, start=POOR_START, budget=ADVANTAGE * SAMPLED, refine=False, seed=range(7))
+        theirs = solve(
+            spy.problem,
+            _Sampling(),
+            parameters=CASES,
+            start=POOR_START,
+            budget=SAMPLED,
+            refine=False,
+            seed=range(7, 14),
+        )
         ahead = ours.feasible & (~theirs.feasible | (spy.problem.sign * (ours.objective - theirs.objective) < 0))
         _require(ahead.double().mean() > 0.5, f"it did no better with {ADVANTAGE} times as many evaluations")
 
