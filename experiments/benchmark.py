@@ -15,8 +15,8 @@ from niapy.task import Task
 from scipy.optimize import dual_annealing
 
 import nnopt
-from experiments import peers
-from experiments.common import duration, experiment, timed
+from experiments import peers, races
+from experiments.common import duration, experiment, timed, times
 from experiments.references import OPTIMA, as_table, gap, sample
 from nnopt import catalog
 
@@ -33,14 +33,12 @@ print(re.search(r"VmHWM:\\s*(\\d+)", status.read_text())[1] if status.exists() e
 
 
 def row(work, ours, peer, theirs, accuracy):
-    ratio = theirs / ours
-    faster = f"{ratio:,.0f}×" if ratio >= 10 else f"{ratio:.2g}×"
     return {
         "work": work,
         "ours": duration(ours),
         "peer": peer,
         "theirs": duration(theirs),
-        "faster": faster,
+        "faster": times(theirs / ours),
         "accuracy": accuracy,
     }
 
@@ -126,8 +124,8 @@ def one_problem(name, seeds):
 
     def typical(run):
         plains = [peers.Plain(problem, target) for _ in range(seeds)]
-        times = [timed(lambda: run(plain, seed))[1] for seed, plain in enumerate(plains)]
-        return statistics.median(t if plain.best <= target else np.inf for t, plain in zip(times, plains))
+        taken = [timed(lambda: run(plain, seed))[1] for seed, plain in enumerate(plains)]
+        return statistics.median(t if plain.best <= target else np.inf for t, plain in zip(taken, plains))
 
     return {
         "problem": name,
@@ -275,29 +273,34 @@ def scale(size, folder):
     (folder / "cases.txt").unlink()
 
 
-@experiment("benchmark")
-def main(config, size, report):
-    rows = list(family("ibeam", sample(catalog.ibeam(), size.instances), size, report))
-    rows += family("dc3_nonconvex", {"x": catalog.dc3_data()["X"][-size.dc3_rows :]}, size, report)
+def small_problems(size, report):
     problems = [one_problem(name, size.seeds) for name in CONTINUOUS[: size.problems]]
     means = {key: statistics.geometric_mean(entry[key] for entry in problems) for key in list(problems[0])[2:]}
-    for peer in ("differential evolution", "SLSQP"):
-        rows.append(
-            row(
-                "one design problem, default `solve`",
-                means["default solve"],
-                f"SciPy {peer}",
-                means[peer],
-                "geometric mean",
-            )
-        )
-    rows += throughput(size)
-    if config.device == "cuda":
-        rows += on_gpu(100 * size.instances, size)
-    report.table("speed", rows)
-    report.table("crossover", list(crossover(size.crossover)))
-    report.table("scale", list(scale(size, report.folder)))
+    problems.append({"problem": "geometric mean", "within 1e-6": ""} | means)
     report.table("design_problems", [entry | {key: duration(entry[key]) for key in means} for entry in problems])
+    report.table("crossover", list(crossover(size.crossover)))
+
+
+@experiment("benchmark")
+def main(config, size, report):
+    if "first_calls" in config.parts:
+        report.table("first_calls", list(races.first_calls(size, config.grids)))
+        if size.installation:
+            report.table("installation", list(races.installation()))
+    if "grids" in config.parts and config.grids:
+        report.table("grids", list(races.published(config.grids)))
+    if "races" in config.parts:
+        report.table("races", races.races(size, config.grids))
+    if "small" in config.parts:
+        small_problems(size, report)
+    if "predictors" in config.parts:
+        rows = list(family("ibeam", sample(catalog.ibeam(), size.instances), size, report))
+        rows += family("dc3_nonconvex", {"x": catalog.dc3_data()["X"][-size.dc3_rows :]}, size, report)
+        rows += throughput(size)
+        if config.device == "cuda":
+            rows += on_gpu(100 * size.instances, size)
+        report.table("speed", rows)
+        report.table("scale", list(scale(size, report.folder)))
 
 
 if __name__ == "__main__":

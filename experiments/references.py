@@ -14,15 +14,20 @@ OPTIMA = {
     "concrete_beam": 359.208,
     "speed_reducer": 2994.4710661,
     "truss10": 5060.8537,
+    "truss18": 4505.9204,
     "truss25": 545.1627,
     "truss72": 379.6148,
     "truss200": 25446.6575,
+    "reactor": 1536.487,
     "exp_quadratic": 0.2823023,
     "damped_sine": -185.1242146,
     "knapsack": 3.0,
     "tsp": 47.0,
     **dict.fromkeys(["sphere", "rosenbrock", "rastrigin", "ackley", "griewank"], 0.0),
 }
+
+# Of PGLib-OPF v23.07, to five digits, by the number of buses.
+GRID_OPTIMA = {5: 17552, 14: 2178.1, 30: 8208.5, 57: 37589, 118: 97214, 300: 565220}
 
 # From Reinelt's TSPLIB and Pisinger's knapsack instances, by file name.
 INSTANCE_OPTIMA = {
@@ -50,7 +55,9 @@ def meets_limits(result):
     for name, ends in problem.limits.items():
         # The instance axis goes last, and any vector's axis first.
         value, low, high = (
-            named[end].T if isinstance(end, str) else np.reshape(end, (-1, *[1] * met.ndim))
+            named[end].T
+            if isinstance(end, str)
+            else np.reshape(np.transpose(end), (*np.shape(end)[::-1], *[1] * met.ndim))
             for end in (name, *(open_end if end is None else end for end, open_end in zip(ends, (-np.inf, np.inf))))
         )
         for excess, end in ((np.where(value < low, low, value) - value, low), (value - np.minimum(value, high), high)):
@@ -110,4 +117,4 @@ def wave_optimum(a1, a2, a3, a4, a5):
 
 def as_table(parameters):
     """A dict of parameter batches as one array (N, P)."""
-    return np.column_stack(list(parameters.values()))
+    return np.column_stack([values.reshape(len(values), -1) for values in parameters.values()])

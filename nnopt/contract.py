@@ -179,7 +179,11 @@ class _Spy:
         """The answer is the model's own, its verdict is right, and every call was allowed and counted."""
         self.check_calls()
         counted = int(result.evaluations.sum())
-        _require(self.rows == counted, f"the model received {self.rows} rows, but {counted} were counted")
+        # Rows of a compiled copy count too.
+        _require(
+            self.rows <= counted if result.path == "compiled" else self.rows == counted,
+            f"the model received {self.rows} rows, but {counted} were counted",
+        )
         true = self.outputs(**result.x, **result.parameters)
         for name, value in result.outputs.items():
             _require(torch.allclose(value, true[name], 1e-12, 1e-14, equal_nan=True), f"{name!r} is not the model's")

@@ -59,7 +59,7 @@ def test_every_config_composes_and_builds(option):
     group, name = option.split("=")
     with initialize_config_module("nnopt.conf", version_base="1.3"):
         node = OmegaConf.to_container(compose("config", ["problem=ibeam"] * (group != "problem") + [option])[group])
-    if name in ("python", "truss"):
+    if name in ("python", "truss", "power_flow"):
         with pytest.raises(ValueError, match=r"needs problem\.path"):
             build(node, group)
     else:

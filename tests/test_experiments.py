@@ -17,7 +17,8 @@ TABLES = {
     "cec2006": 1,
     "verdicts": 1,
     "ablations": 3,
-    "benchmark": 4,
+    "benchmark": 6,
+    "fields": 1,
 }
 
 

@@ -351,7 +351,7 @@ class Unsupervised:
 def test_a_method_may_learn_from_the_model_itself(tmp_path):
     spy = Spy(rebuilt(mixed_sizes(), limits={}))
     predictor = train(spy.problem, Unsupervised())
-    assert predictor.report.training_evaluations == spy.rows and predictor.report.raw.median_gap < 0.05
+    assert predictor.report.training_evaluations >= spy.rows and predictor.report.raw.median_gap < 0.05
     predictor.save(tmp_path / "file")
     loaded = Predictor.load(
         tmp_path / "file", spy.problem, network=lambda i, o: nn.Sequential(perceptron(i, o), nn.Sigmoid())

@@ -32,10 +32,12 @@ from nnopt.catalog.functions import (
     rosenbrock,
     sphere,
 )
+from nnopt.catalog.grids import power_flow
 from nnopt.catalog.quarter_car import suspension
+from nnopt.catalog.stirred_tank import reactor, reactor_step
 from nnopt.catalog.truss_analysis import Truss
 from nnopt.catalog.truss_files import truss
-from nnopt.catalog.trusses import truss10, truss25, truss72, truss200
+from nnopt.catalog.trusses import truss10, truss18, truss25, truss72, truss200
 
 __all__ = [
     "Truss",
@@ -54,8 +56,11 @@ __all__ = [
     "griewank",
     "ibeam",
     "knapsack",
+    "power_flow",
     "pressure_vessel",
     "rastrigin",
+    "reactor",
+    "reactor_step",
     "rosenbrock",
     "speed_reducer",
     "sphere",
@@ -64,6 +69,7 @@ __all__ = [
     "three_bar_truss",
     "truss",
     "truss10",
+    "truss18",
     "truss25",
     "truss72",
     "truss200",

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nnopt.problem.checks import Array
-from nnopt.problem.definition import MAX_VARIABLES
+from nnopt.problem.definition import MAX_DISCRETE
 
 Lines = list[tuple[int, str]]
 
@@ -45,7 +45,7 @@ METRICS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _lines(path: str | os.PathLike[str]) -> Lines:
+def read_lines(path: str | os.PathLike[str]) -> Lines:
     # Only comments can hold anything but ASCII.
     text = Path(path).read_text(encoding="utf-8-sig", errors="replace")
     if "\0" in text:
@@ -70,7 +70,7 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
     header: dict[str, str] = {}
     sections: dict[str, Lines] = {}
     section: Lines | None = None
-    for number, line in _lines(path):
+    for number, line in read_lines(path):
         if line.upper() == "EOF":
             break
         if match := re.fullmatch(r"(\w+_SECTION)\s*:?", line.upper()):
@@ -109,8 +109,8 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
     if "FIXED_EDGES_SECTION" in sections:
         raise ValueError(f"{path}: FIXED_EDGES_SECTION is not supported")
     size = int(header["DIMENSION"]) if header.get("DIMENSION", "").isdecimal() else 0
-    if not 2 <= size <= MAX_VARIABLES:
-        raise ValueError(f"{path}: DIMENSION must be from 2 to {MAX_VARIABLES:,}, got {header.get('DIMENSION')}")
+    if not 2 <= size <= MAX_DISCRETE:
+        raise ValueError(f"{path}: DIMENSION must be from 2 to {MAX_DISCRETE:,}, got {header.get('DIMENSION')}")
     metric = setting("EDGE_WEIGHT_TYPE", [*METRICS, "EXPLICIT"])
     if metric != "EXPLICIT":
         coordinates = points("NODE_COORD_SECTION", 3 if metric.endswith("3D") else 2)
@@ -129,11 +129,11 @@ def read_tsplib(path: str | os.PathLike[str]) -> tuple[Array, Array | None]:
 
 def read_knapsack(path: str | os.PathLike[str]) -> tuple[Array, float]:
     """Each item's value and weight (n, 2), and the capacity. A last line with a solution is passed over."""
-    first, *rest = _lines(path)
+    first, *rest = read_lines(path)
     count, capacity = _numbers(path, *first, 2)
-    if count % 1 or not 1 <= count <= MAX_VARIABLES:
+    if count % 1 or not 1 <= count <= MAX_DISCRETE:
         raise ValueError(
-            f"{path}, line {first[0]}: the count of items must be from 1 to {MAX_VARIABLES:,}, got {count:g}"
+            f"{path}, line {first[0]}: the count of items must be from 1 to {MAX_DISCRETE:,}, got {count:g}"
         )
     if len(rest) > count and len(flags := rest[-1][1].split()) == count and set(flags) <= {"0", "1"}:
         rest.pop()

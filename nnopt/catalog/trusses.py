@@ -141,3 +141,48 @@ def truss200() -> Problem:
         **_grouped(groups),
     )
     return truss.problem(10, area=(0.1, 20))
+
+
+def truss18() -> Problem:
+    """Imai and Schmit's cantilever: four areas, and the places of its lower nodes 3, 5, 7 and 9.
+
+    It is statically determinate, so its forces come from equilibrium alone, and the tip's fall by virtual work.
+    """
+    modulus, density = 1e4, 0.1
+    groups = [
+        _members(g) for g in ("1-2 2-4 4-6 6-8 8-10", "1-3 3-5 5-7 7-9 9-11", "2-3 4-5 6-7 8-9", "3-4 5-6 7-8 9-10")
+    ]
+    with torch.device("cpu"):
+        group_of = torch.tensor([number for number, group in enumerate(groups) for _ in group])
+        ends = torch.nn.functional.one_hot(torch.tensor([member for group in groups for member in group]) - 1).double()
+        incidence = ends[:, 1] - ends[:, 0]  # (members, nodes)
+        fixed, moved = torch.zeros(11, 2, dtype=torch.float64), torch.eye(11, dtype=torch.float64)[:, [2, 4, 6, 8]]
+        fixed[[0, 1, 3, 5, 7, 9]] = torch.tensor([[1250.0 - 250 * i, 250] for i in range(6)], dtype=torch.float64)
+        # On the free nodes 1 to 9: the real loads, and a unit load at the tip.
+        loads = torch.zeros(9, 2, 2, dtype=torch.float64)
+        loads[[0, 1, 3, 5, 7], 1, 0], loads[0, 1, 1] = -20, -1
+
+    def model(areas: Tensor, x: Tensor, y: Tensor) -> dict[str, Tensor]:
+        spans = incidence @ (fixed + moved @ torch.stack([x, y], -1))
+        lengths, area = spans.norm(dim=-1), areas[:, group_of]
+        equilibrium = incidence.T[:9, None] * (spans / lengths[..., None]).mT[:, None]
+        forces, virtual = torch.linalg.solve(equilibrium.flatten(1, 2), loads.flatten(0, 1)[None]).unbind(-1)
+        stress = forces / area
+        return {
+            "weight": density * (area * lengths).sum(1),
+            "stress": stress,
+            "buckling": -stress * lengths.square() / (4 * modulus * area),
+            "tip": (stress * virtual * lengths).sum(1) / modulus,
+        }
+
+    return Problem(
+        model,
+        variables={
+            "areas": Real(2, 40, size=4),
+            "x": Real([775, 525, 275, 25], [1225, 975, 725, 475]),
+            "y": Real(-225, 245, size=4),
+        },
+        parameters={"max_tip": Real(5, 100, nominal=100)},
+        minimize="weight",
+        limits={"stress": (-20, 20), "buckling": (None, 1), "tip": (None, "max_tip")},
+    )

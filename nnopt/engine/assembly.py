@@ -12,7 +12,7 @@ from nnopt.engine.driver import Answers
 from nnopt.engine.result import Interrupted, Result
 from nnopt.engine.status import Status
 from nnopt.engine.summary import Grounds
-from nnopt.model.interface import Health, Model
+from nnopt.model.interface import Health, Model, Route
 from nnopt.problem.definition import Problem
 from nnopt.problem.verdict import reported_violation
 
@@ -41,7 +41,7 @@ def assemble(
 
     values = columns(values)
     result = Result(
-        x=problem.spaces(model.device)[0].decode(columns(x)),
+        x=model.space.decode(columns(x)),
         outputs=limits.unstack(values),
         objective=values[limits.objective_row],
         violation=shaped(violation),
@@ -55,6 +55,7 @@ def assemble(
         solver=solver,
         seconds=time.perf_counter() - began,
         **model.health._asdict(),
+        **model.route._asdict(),
         problem=problem,
         _grounds=Grounds(x, batch.parameters, limits, answers.sensitivity, searched),
         _index=batch.index,
@@ -83,6 +84,7 @@ def empty_result(problem: Problem, batch: Batch, solver: str) -> Result:
         solver=solver,
         seconds=0.0,
         **Health()._asdict(),
+        **Route()._asdict(),
         problem=problem,
         _grounds=Grounds(x, batch.parameters),
         _index=batch.index,

@@ -24,6 +24,10 @@ class Claims:
         """`key` is UNDEFINED for those that did not converge."""
         if not len(owner):
             return
+        # A program has further limits where kinks are restated.
+        self.multipliers = torch.nn.functional.pad(
+            self.multipliers, (0, 0, 0, len(multipliers) - len(self.multipliers))
+        )
         lowest = self.key.scatter_reduce(0, owner, key, "amin")
         positions = torch.arange(len(owner), device=owner.device).where(key == lowest[owner], -1)
         winner = owner.new_full(lowest.shape, -1).scatter_reduce_(0, owner, positions, "amax")

@@ -24,8 +24,8 @@ Neighbors = Callable[[Tensor, Tensor], Evaluation]
 def slopes(space: Space, evaluate: Neighbors, x: Tensor, found: Evaluation, wanted: Tensor, share: float) -> Tensor:
     """The Jacobian (1 + M, F, n) by forward differences, for the `wanted` designs; else NaN."""
     free, base = space.free, found.functions
-    size = torch.maximum(share * space.stretch(x), LEAST_STEP * x.abs()).minimum(LONGEST_STEP * space.width)
-    step = torch.where(x > (space.low + space.high) / 2, -size, size)[free]
+    size = torch.maximum(share * space.extent(x), LEAST_STEP * x.abs()).minimum(LONGEST_STEP * space.width)
+    step = torch.where(x - space.low > space.high - x, -size, size)[free]
     jacobian, missing = base.new_full((len(base), *step.shape), math.nan), wanted.expand_as(step)
     for multiple in MULTIPLES:
         variable, column = missing.nonzero().T

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nnopt.engine import noise
 from nnopt.engine.batch import Batch
-from nnopt.engine.gains import Sensitivity
+from nnopt.engine.gains import Later
 from nnopt.engine.incumbent import Incumbent
 from nnopt.engine.loop import Loop, Steps
 from nnopt.engine.optimality import confirm
@@ -33,6 +33,7 @@ class Job(NamedTuple):
     begin: Callable[[Search, Probe | None], Steps[None] | None]
     designs: int = 1  # that an instance holds at once
     derivatives: bool = False  # whether they may have Jacobians and Hessians
+    dense: bool = True  # they may do so even if the model has a compiled copy, which is sparse
     history: int = 0  # points to keep
     final: bool = True  # the answers go to the user, and get every check that a status needs
 
@@ -46,7 +47,7 @@ class Answers(NamedTuple):
     derivatives: Tensor
     history: Tensor  # (N, T, 2)
     errors: Tensor | None = None  # (V, N), of a noisy model's values
-    sensitivity: Sensitivity | None = None  # of a single instance that has converged
+    sensitivity: Later | None = None  # of a single instance that has converged
     interrupted: bool = False  # by Ctrl-C
 
 
@@ -69,7 +70,7 @@ def drive(
         if own_probe:
             budget.charge(budget.everyone(), own_probe.calls)
         parameters, start, seeds = batch[:3] if count == total else _among(batch, part)
-        search = Search(model, parameters, seeds, budget, start)
+        search = Search(model, parameters, seeds, budget, start, watched=callback is not None)
         loop = Loop(search, callback, min(job.history, HISTORY_TOTAL // total), loop)
         chunks.append(_answer(loop, job, own_probe))
     return chunks[0] if len(chunks) == 1 else _joined(model, chunks)
@@ -77,7 +78,7 @@ def drive(
 
 def _chunk_size(model: Model, job: Job) -> int:
     (space, parameter_space), limits = model.problem.spaces(model.device), model.facts.limits
-    free = len(space.free) if job.derivatives else 0
+    free = len(space.free) if job.derivatives and (model.needs_autograd or job.dense) else 0
     matrices = free * (limits.nonlinear + max(1, free - limits.linear_equalities))
     each = COPIES * (space.size + limits.size + limits.count) + 2 * (matrices + parameter_space.size)
     return max(1, int(CHUNK_SHARE * PIECE[model.device.type]) // (each * job.designs))
@@ -144,7 +145,7 @@ def _have_vouched_for(search: Search, fresh: int) -> None:
 
 def _joined(model: Model, chunks: list[Answers]) -> Answers:
     if not chunks:
-        best = Incumbent.of_nobody(model.facts.limits, model.problem.spaces(model.device)[0].size)
+        best = Incumbent.of_nobody(model.facts.limits, model.space.size)
         return Answers(best, best.key.long(), best.key.long(), best.key.long(), best.key.new_empty(0, 1, 2))
     # A chunk with a shorter history repeats its last point.
     points = torch.arange(max(chunk.history.shape[1] for chunk in chunks), device=model.device)

@@ -10,17 +10,23 @@ another limit holds the same face, or if the step is long or changes what binds.
 so the model must confirm each figure at the moved design.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nnopt.engine.search import Search
+from nnopt.model.interface import Compiled
+from nnopt.native.tape import Function
+from nnopt.nlp.optimality import BINDING
+from nnopt.problem.batches import finite
+from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits
+from nnopt.problem.ranking import Evaluation
 from nnopt.problem.space import Space
 
-# A limit or bound binds if it is within this share of its size, or of the reach.
-BINDING = 1e-6
+MAX_UNKNOWNS = 3000  # variables and limits together, since the equations are solved as dense ones
 # The longest step, as a share of the reach, and the largest second-order share of the gain, that are trusted.
 TRUSTED = 0.1
 RELAXED = 0.01  # the share by which a limit is relaxed
@@ -40,21 +46,58 @@ class Sensitivity(NamedTuple):
     sizes: Tensor  # (M,): each limit's magnitude, or for a limit of 0, that of its terms
     gains: dict[str, float]  # by limited name, from relaxing it by RELAXED of its size
 
+    def itself(self) -> "Sensitivity":
+        return self
 
-def sensitivity(search: Search, optimum: Optimum) -> Sensitivity:
-    """At a single instance's best design. Each figure costs one evaluation, if the budget has it."""
-    space, limits, x = search.space, search.limits, search.incumbent.x
-    here, ends = limits.judge(search.incumbent.values), limits.ends(search.incumbent.values)[:, 0].abs()
+
+Later = Callable[[], Sensitivity | None]  # since most results are never printed
+
+
+def from_copy(
+    space: Space, limits: Limits, compiled: Compiled, x: Tensor, values: Tensor, weights: Array
+) -> Sensitivity | None:
+    """By a compiled copy that has agreed with the model at this design (D, 1), for the `weights` (1, λ)."""
+    copy, _, elements = compiled
+    posed, weights = copy.pose(restating=False), weights[: 1 + limits.count]
+    structure, size = posed.structure, len(posed.free)
+    if size + limits.count > MAX_UNKNOWNS or not structure.tape:
+        return None
+    evaluation = Function(structure.tape)(np.vstack([elements[posed.free], weights, elements[posed.others]]))[:, 0]
+    slopes, bends = np.split(evaluation[1 + 2 * limits.count :], [structure.jacobian.shape[1]])
+    jacobian, hessian = np.zeros((1 + limits.count, size)), np.zeros((size, size))
+    jacobian[*structure.jacobian] = slopes
+    hessian[*structure.hessian] = hessian.T[*structure.hessian] = bends
+
+    def evaluate(moved: Tensor) -> Evaluation:
+        there = elements.copy()
+        there[posed.free] = moved[space.free].numpy()
+        return limits.judge(torch.from_numpy(copy.values(there)))
+
+    optimum = Optimum(torch.from_numpy(jacobian), finite(torch.from_numpy(hessian)), torch.from_numpy(weights[1:, 0]))
+    return sensitivity(space, limits, x, values, optimum, evaluate)
+
+
+def sensitivity(
+    space: Space,
+    limits: Limits,
+    x: Tensor,
+    values: Tensor,
+    optimum: Optimum,
+    evaluate: Callable[[Tensor], Evaluation | None],
+) -> Sensitivity:
+    """At a design (D, 1) with these `values`. Each figure takes one evaluation, and is left out if that is refused."""
+    here, ends = limits.judge(values), limits.ends(values)[:, 0].abs()
     residuals, sizes = here.residuals[:, 0], ends.where(ends != 0, optimum.jacobian[1:].abs() @ x[space.free, 0].abs())
     relaxable = ~limits.equality[:, 0]
     binding = (relaxable & (residuals >= -BINDING * sizes)).tolist()
     gains = {}
     for name in dict.fromkeys(side.name for side, binds in zip(limits.sides, binding) if binds):
         change = RELAXED * sizes * relaxable * sizes.new_tensor([side.name == name for side in limits.sides])
-        if search.budget.remaining < 1 or not (expected := _expected(limits, space, optimum, x, residuals, change)):
+        if not (expected := _expected(limits, space, optimum, x, residuals, change)):
             continue
         figure, step = expected
-        there = search.evaluate_codes(x.index_add(0, space.free, step[:, None]).clamp(space.low, space.high))
+        if (there := evaluate(x.index_add(0, space.free, step[:, None]).clamp(space.low, space.high))) is None:
+            continue
         # The step is straight, so it misses curved limits a little. The multipliers price that.
         missed = there.residuals[:, 0] - change
         gained = here.objective - there.objective - optimum.multipliers @ missed

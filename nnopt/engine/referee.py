@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nnopt.engine import differences
 from nnopt.engine.incumbent import Incumbent
-from nnopt.model.budget import Budget
+from nnopt.model.budget import Allowance, Budget
 from nnopt.model.interface import Model, Request
 from nnopt.problem.batches import columns, patched, place_in_group, take
 from nnopt.problem.ranking import Evaluation
@@ -24,7 +24,7 @@ class Referee:
 
     def __init__(self, model: Model, parameters: Tensor, seeds: Tensor, incumbent: Incumbent) -> None:
         self.model, self.parameters, self.seeds, self.incumbent = model, parameters, seeds, incumbent
-        self.limits, self.space = model.facts.limits, model.problem.spaces(model.device)[0]
+        self.limits, self.space = model.facts.limits, model.space
         self.instances, self._tiles = parameters.shape[1], parameters
         self.latest: Evaluation | None = None  # of the last call, with its verdicts
 
@@ -47,6 +47,12 @@ class Referee:
         self, budget: Budget, x: Tensor, owner: Tensor | None, derivatives: bool = False, weights: Tensor | None = None
     ) -> tuple[Evaluation, Evaluation, list[Tensor]]:
         """The evaluation on the box's scale, the same with its verdicts, and any derivatives from `Model.expand`."""
+        if derivatives:
+            self.model.prepare(
+                Request(
+                    x, self.parameters if owner is None else take(self.parameters, owner[:1]), owner, self.seeds, budget
+                )
+            )
         if owner is None and x.shape[1] // self.instances > budget.remaining:
             owner = budget.everyone(x.shape[1] // self.instances)
         if owner is not None and (admitted := budget.admit(owner)) is not None:
@@ -60,6 +66,14 @@ class Referee:
             found, terms = self.limits.judge(reading.values, reading.margins), reading.terms
         self.latest = self.offer(budget, x, owner, found, terms, jacobian)
         return found, self.latest, found_derivatives
+
+    def confirm(self, x: Tensor, owner: Tensor) -> Evaluation:
+        """The model's own evaluation of designs that have been paid for, as rows of its compiled copy.
+
+        A design that its verdict finds infeasible keeps the key that it has on the box's scale.
+        """
+        found, judged, _ = self.call(Budget(Allowance(), self.instances, x.device), x, owner)
+        return found if judged is found else found._replace(key=judged.key.where(judged.feasible, found.key))
 
     def _call_some(
         self, budget: Budget, x: Tensor, owner: Tensor, derivatives: bool, weights: Tensor | None, admitted: Tensor
@@ -102,6 +116,17 @@ class Referee:
             found = patched(found, at, verdict(self.limits, part, terms))
         self.incumbent.offer(x, owner, found, self.instances)
         return found
+
+    def refresh(self, budget: Budget) -> None:
+        """Evaluates each best design again, better or not, since the model has changed."""
+        owner = budget.everyone()
+        if len(owner := owner[budget.ask(owner)]):
+            x, values = (
+                take(self.incumbent.x, owner),
+                self.incumbent.values.new_full((self.limits.size, len(owner)), math.nan),
+            )
+            self.incumbent.remeasure(owner, self.limits.judge(values))
+            self.call(budget, x, owner)
 
     def review(self, budget: Budget) -> None:
         """Measures the terms of any best design that was judged infeasible without them."""

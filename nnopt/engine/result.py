@@ -37,6 +37,8 @@ class Result:
     first_failure: str | None
     outage: str | None  # the error of a simulator that stopped working, which ended the run
     replays: int  # simulator calls that a journal answered
+    path: str  # how the search reached the model: "compiled", "autograd", or only by "calls"
+    obstacle: str | None  # what keeps a torch model from being compiled
     problem: Problem
     _grounds: Grounds
     _index: Any = None  # of the DataFrame that the instances came from

@@ -7,7 +7,7 @@ first. The rest take codes with the batch last, for methods that need exact desi
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,6 @@ from nnopt.engine.referee import Referee
 from nnopt.engine.streams import Streams
 from nnopt.model.budget import Budget
 from nnopt.model.interface import Model
-from nnopt.nlp.program import Expansion
 from nnopt.problem.batches import finite, take
 from nnopt.problem.checks import as_numbers, check_count
 from nnopt.problem.ranking import Evaluation, alike
@@ -29,6 +28,14 @@ from nnopt.problem.verdict import verdict
 
 class Spent(BaseException):
     """Ends a solver that goes on evaluating with nothing left. Like GeneratorExit, it is no error to be caught."""
+
+
+class Expansion(NamedTuple):
+    """Derivatives are by the F free variables, of the objective and then the nonlinear residuals."""
+
+    found: Evaluation
+    jacobian: Tensor  # (K, F, n)
+    hessian: Tensor | None = None  # (F, F, n), or its diagonal (F, n)
 
 
 def clipped(points: Tensor) -> Tensor:
@@ -54,11 +61,16 @@ class Search:
         budget: Budget,
         first: Tensor | None = None,
         incumbent: Incumbent | None = None,
+        watched: bool = False,
     ) -> None:
-        """`parameters` are (P, N), and `first` (D, N) are the designs to start from, if not the nominal one."""
+        """`parameters` are (P, N), and `first` (D, N) are the designs to start from, if not the nominal one.
+
+        It is `watched` if a callback looks at each step.
+        """
+        self.watched = watched
         self.model, self.facts, self.limits, self.costly = model, model.facts, model.facts.limits, model.calls.costly
         self.parameters, self.seeds, self.budget, self._first = parameters, seeds, budget, first
-        self.space, self.device = model.problem.spaces(model.device)[0], model.device
+        self.space, self.device = model.space, model.device
         self.instances, self.size = parameters.shape[1], self.space.size
         self.incumbent = incumbent or Incumbent(self.limits, self.size)
         self.referee = Referee(model, parameters, seeds, self.incumbent)
@@ -126,7 +138,7 @@ class Search:
             raise ValueError(f"only needs distinct positions from 0 to {self.instances - 1}, got {instances!r:.80}")
         best, parameters = self.incumbent.among(at), take(self.parameters, at)
         with self.budget.among(at) as budget:
-            part = Search(self.model, parameters, self.seeds[at], budget, best.x.clone(), best)
+            part = Search(self.model, parameters, self.seeds[at], budget, best.x.clone(), best, self.watched)
             try:
                 yield part
             except Spent:

@@ -29,7 +29,7 @@ def probe_batch(
 
 
 def _extremes(batch: Batch) -> Tensor | None:
-    return torch.stack(batch.parameters.aminmax(dim=1), 1) if len(batch.parameters) else None
+    return torch.stack(batch.parameters.aminmax(dim=1), 1) if len(batch.parameters) and len(batch.seeds) > 1 else None
 
 
 def evaluate_start(search: Search, probe: Probe | None = None) -> None:

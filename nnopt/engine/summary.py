@@ -6,8 +6,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from nnopt.engine.gains import BINDING, RELAXED, Sensitivity
+from nnopt.engine.gains import RELAXED, Later, Sensitivity
 from nnopt.engine.status import Status
+from nnopt.nlp.optimality import BINDING
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
 from nnopt.problem.ranking import Evaluation
@@ -23,7 +24,7 @@ class Grounds(NamedTuple):
     x: Tensor  # (D, N), as codes
     parameters: Tensor  # (P, N)
     limits: Limits | None = None  # unknown if the model was never called
-    sensitivity: Sensitivity | None = None  # of a single instance that has converged
+    sensitivity: Later | None = None  # of a single instance that has converged
     searched: bool = True  # else the designs were the user's own
 
 
@@ -45,6 +46,8 @@ class Answer(Protocol):
     first_failure: str | None
     outage: str | None
     replays: int
+    path: str
+    obstacle: str | None
     problem: Problem
 
     @property
@@ -56,6 +59,8 @@ class Answer(Protocol):
 
 def summarize(result: Answer, grounds: Grounds) -> str:
     lines = _batch(result, grounds) if result.objective.ndim else _single(result, grounds)
+    if result.path == "autograd" and result.obstacle:
+        lines.append(f"Derivatives came from autograd, which is slower. The obstacle to compiling: {result.obstacle}")
     if result.failures:
         lines.append(f"{result.failures:,} simulator calls failed. The first: {result.first_failure}")
     if result.outage:
@@ -107,14 +112,14 @@ def _single(result: Answer, grounds: Grounds) -> list[str]:
 
     named = result.outputs | result.x | result.parameters
     found = verdict(limits, limits.judge(limits.stack({key: value[None] for key, value in named.items()})), None)
-    outputs, conflicts = [], []
+    outputs, conflicts, known = [], [], grounds.sensitivity() if grounds.sensitivity else None
     for output in dict.fromkeys([*result.outputs, *problem.limits]):
         shown = _numbers(named[output]) + (f" ± {_numbers(errors[output], 2)}" if output in errors else "")
         rows = [row for row, side in enumerate(limits.sides) if side.name == output]
         if not rows:
             outputs.append((output, shown, ""))
             continue
-        label, note, broken = _against_limit(result, grounds.sensitivity, limits, found, rows)
+        label, note, broken = _against_limit(result, known, limits, found, rows)
         outputs.append((output, label or shown, note))
         if broken:
             conflicts.append(output)

@@ -147,6 +147,14 @@ class Budget:
         self.refuse(owner[~granted])
         return None if len(owner) and granted.all() else granted.nonzero()[:, 0]
 
+    def share(self, owner: Tensor, most: int) -> Tensor:
+        """Asks for up to `most` designs for each of these owners, who divide what their account has left."""
+        left = ((self.calls - self.evaluations[owner]) // self.replications).clamp(min=0).long()
+        sharers = owner.bincount(minlength=self.accounts)[owner]
+        granted = (left // sharers + (place_in_group(owner) < left % sharers)).clamp(max=most)
+        self.refuse(owner[granted == 0])
+        return granted
+
     def charge(self, owner: Tensor, calls: Tensor, passes: int = 0) -> None:
         """Each call may have come with derivative `passes`."""
         self.evaluations.index_add_(0, owner, calls)

@@ -11,8 +11,11 @@ import torch
 from torch import Tensor
 
 from nnopt.model.budget import Budget
+from nnopt.model.compiled.copy import Copy, Posed
+from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
+from nnopt.problem.space import Space
 
 # A noisy model's search stays this many standard errors inside its limits, to pass the final check.
 NOISE_MARGIN = 3.5
@@ -38,6 +41,7 @@ class Facts:
     slopes: Tensor | None = None  # (linear limits, F), the constant part of the Jacobian
     guarded: bool = False  # it needs its constants cast or moved, or its linear algebra made forgiving
     may_cut: bool = False  # it may cut its gradient, and the budget left no calls to check
+    smooth: bool = False  # it is known to have no kink or step
     hopeless: bool = False  # it gave nothing but NaN
 
     def with_linear(self, jacobian: Tensor) -> Tensor:
@@ -62,6 +66,10 @@ class Request(NamedTuple):
     purpose: Purpose = "search"
     replications: int | None = None  # if not the usual number
 
+    @property
+    def owner_of_first(self) -> Tensor:
+        return self.budget.everyone()[:1] if self.owner is None else self.owner[:1]
+
 
 class Reading(NamedTuple):
     values: Tensor  # (V, n), as `Limits` stacks them
@@ -83,16 +91,35 @@ class Health(NamedTuple):
     replays: int = 0
 
 
+class Route(NamedTuple):
+    """How the search has reached the model. See `Result` for each field."""
+
+    path: str = "calls"
+    obstacle: str | None = None
+
+
+class Compiled(NamedTuple):
+    """Some designs, as a compiled copy of the model takes them."""
+
+    copy: Copy
+    posed: Posed
+    elements: Array  # (E, n)
+
+
 class Model(Protocol):
     """It lives for one call to `solve`, `evaluate`, `train` or `predict`."""
 
     problem: Problem
     device: torch.device
+    space: Space  # of the variables
     calls: Calls
     facts: Facts
 
     @property
     def health(self) -> Health: ...
+
+    @property
+    def route(self) -> Route: ...
 
     @property
     def needs_autograd(self) -> bool:
@@ -106,6 +133,15 @@ class Model(Protocol):
 
         Given `weights` (K, n), also the Hessian of their weighted sum. `facts.derivatives` says what may be asked.
         """
+
+    def prepare(self, request: Request) -> None:
+        """Comes before derivatives are asked for at these designs, since finding a compiled copy may take a call."""
+
+    def compiled(self, x: Tensor, parameters: Tensor) -> Compiled | None:
+        """If the model has a copy. Whoever runs it pays for its rows, and has the model confirm what they keep."""
+
+    def distrust(self) -> None:
+        """Ends the use of a copy that has disagreed with the model. The next run makes a new one."""
 
     def vouch(self, request: Request) -> None:
         """Raises unless the user's function itself stands behind the values that were given for these designs."""

@@ -1,134 +1,180 @@
-"""One interior-point step: Mehrotra's predictor and corrector, and an estimate of the error that is left."""
+"""One step of the interior-point method, and an estimate of the error that it leaves.
+
+Each inequality and bound has a slack s > 0 and a multiplier y > 0, and is to reach s·y = μ. Newton's method gives
+
+    [ H + Σ + δ M⁻²   Jᵀ ] [Δx]     [ ∇f + Jᵀy + Σ ±μ/s ]        Σ = y/s over each variable's bounds,
+    [ J              −D  ] [Δy] = − [ g + μ/y           ],       D = s/y, or next to 0 for an equality,
+
+for the Lagrangian's Hessian H and the long steps M (Nocedal and Wright, Numerical Optimization, section 19.3). The
+shift δ grows until the matrix has one negative eigenvalue for each limit, and no more. It is factorized once and solved
+twice: the affine step, with μ = 0, shows how far μ can fall (Mehrotra, 1992), and the second step aims there.
+"""
 
 import math
-from typing import NamedTuple
 
-import torch
-from torch import Tensor
+from nnopt.native.compiler import inlined, routine
+from nnopt.native.elementary import clamp, finite
+from nnopt.native.lanes import Lanes, Mask, in_any_lane, lanes, larger, smaller, sqrt, where, without
+from nnopt.nlp.ldl import Factor, solve
+from nnopt.nlp.state import Descent, Point
+from nnopt.nlp.task import Task, evaluation_of, factorize_newton
 
-from nnopt.nlp.newton import Newton, curve
-from nnopt.nlp.program import ACCURACY, Expansion, Structure, accuracy
-
-
-class Direction(NamedTuple):
-    primal: Tensor  # already shortened to stay inside
-    dual: Tensor
-    length: Tensor  # by which `primal` was shortened
-    progress: Tensor  # the share of the infeasibility that it should remove
-    multipliers: Tensor  # those that the step aims at, for every limit
-    slope: Tensor  # of the barrier objective along the whole step
-    barriers: Tensor
-    shift: Tensor
-    firmness: Tensor  # the curvature that the step assumes
-    accuracy: Tensor
-    error: Tensor
+ACCURACY = 1e-8  # of the objective, before a last step that gains about two more digits
+# Beside the objective's stiffness: D of an equality, which keeps redundant ones harmless; the least δ, which keeps
+# pivots from vanishing; and the first δ that is tried against downward curvature.
+EQUALITY_GIVE, LEAST_SHIFT, FIRST_SHIFT = 1e-11, 1e-10, 1e-2
+LEAST_GIVE = 1e-2  # the share of D that is left once last steps have failed, as they do along long chains of equalities
+SHIFT_TRIES = 12
+FADING, FADED = 0.25, 0.01  # damping falls by this factor in each iteration, until it is this share of the curvature
+FASTEST_RISE = 100.0  # of μ in one iteration
+TO_BOUNDARY = 0.98  # the least fraction of the way to the boundary that a step may go
 
 
-def find_direction(
-    structure: Structure,
-    expansion: Expansion,
-    x: Tensor,
-    slacks: Tensor,
-    dual: Tensor,
-    misfit: Tensor,
-    last_shift: Tensor,
-    damping: Tensor,
-    wanted: Tensor,
-) -> Direction:
-    """`misfit` is each residual plus its slack. Only the `wanted` programs' steps need be sound."""
-    assert expansion.hessian is not None
-    size, equalities, count = len(x), structure.equalities, len(slacks)
-    limited, metric = len(dual) - 2 * size, structure.metric(x)
-    # A NaN derivative at a finite value, as of √x at 0, says nothing; the point cannot be certified.
-    sound = expansion.jacobian.sum((0, 1)) * 0
-    jacobian, hessian = expansion.jacobian.nan_to_num(0, 0, 0), expansion.hessian.nan_to_num(0, 0, 0)
-    gradient, y = jacobian[0], dual[equalities:]
-    newton = Newton(structure, jacobian[1:], metric)
-    bend = hessian.diagonal().T if hessian.ndim == 3 else hessian
-    stiffness = torch.addcmul(gradient.abs(), bend.abs(), metric).mul_(metric).amax(0) + 1e-12 * min(
-        structure.spread, 1
+@inlined
+def accuracy(objective: Lanes, spread: float) -> Lanes:
+    """The change in the objective that is too small to matter."""
+    size = abs(objective)
+    return ACCURACY * (smaller(size, spread) + 1e-6 * size) + 1e-13 * min(spread, 1.0)
+
+
+@routine
+def find_direction(task: Task, descent: Descent, point: Point, factor: Factor, wanted: Mask) -> None:
+    """From the trial point, into `point`. Only the `wanted` lanes' steps need be sound."""
+    program, x, step = task.program, descent.trial, point.solution
+    first, count = program.equalities, max(1, program.rows - program.equalities)
+    _factorize(task, descent, point, factor, wanted)
+
+    for k in range(program.rows):
+        point.targets[k] = 0.0
+    closing, fading = _solve(task, point, factor)
+    primal, dual = 1 / larger(closing, 1.0), 1 / larger(fading, 1.0)
+    gain, reach, unresolved = lanes(0), lanes(0), lanes(0)
+    for i in range(program.size):
+        gain += point.gradient[i] * step[i]
+        relative = step[i] / point.metric[i]
+        reach += relative * relative
+        unresolved = larger(unresolved, abs(step[i]) / (1e-14 * point.metric[i] + 1e-11 * abs(x[i])))
+    # `unmet` prices the misfits by the present multipliers, and `due` by those after the step.
+    gap, gap_ahead, unmet, due, work, opening = lanes(0), lanes(0), lanes(0), lanes(0), lanes(0), lanes(0)
+    for k in range(first):
+        unmet += abs(point.dual[k] * point.misfits[k])
+        due += abs((point.dual[k] + point.dual_step[k]) * point.misfits[k])
+        left = -point.diagonal[program.size + k] * point.dual_step[k]
+        work += (point.dual[k] + point.dual_step[k]) * (left - point.misfits[k])
+    for k in range(first, program.rows):
+        s, y = point.slack[k], point.dual[k]
+        misfit = point.misfits[k] if k < program.limits else lanes(0)
+        taken, raised = point.closing[k] * s, point.dual_step[k]
+        gap += s * y
+        gap_ahead += (s - primal * taken) * (y + dual * raised)
+        unmet += abs(y * misfit)
+        due += abs((y + raised) * misfit)
+        work += (y + raised) * (taken - misfit)
+        opening = smaller(opening, point.closing[k])
+        point.targets[k] = primal * taken * dual * raised  # Mehrotra's second-order term
+    bending = abs(gain + work)  # Δxᵀ H Δx
+    point.curvature, point.accuracy = (
+        bending / larger(reach, 1e-30),
+        descent.demand * accuracy(point.objective, task.spread),
     )
-    weights = y / slacks
-    if equalities:
-        # A stiff spring stands for each equality, which keeps redundant ones harmless.
-        springs = 1e8 * (stiffness + (y * slacks).amax(0)) / newton.row_norms()[:equalities].square()
-        weights = torch.cat([springs, weights])
-    first_shift = torch.where(last_shift > 0, last_shift / 4, 1e-2 * stiffness)
-    shift = newton.factorize(hessian, weights, first_shift, wanted, damping)
 
-    residual = torch.nn.functional.pad(misfit[:limited], (0, 0, 0, 2 * size))
-    force, correction = -gradient, None
-    if structure.elimination:
-        correction = -(structure.elimination[1] @ misfit[limited:])
-        residual, force = residual + newton.times(correction), force - curve(hessian, correction)
-    pressure = weights * residual
-    pressure[:equalities] += dual[:equalities]
-
-    def solve(pressure: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The step in x, the change in each row's misfit, and the new multipliers."""
-        dx = newton.solve(force - newton.transposed(pressure))
-        change = newton.times(dx)
-        return (
-            dx if correction is None else dx + correction,
-            residual + change,
-            torch.addcmul(pressure, weights, change),
-        )
-
-    # Predictor: aim straight at the optimum, and see how far that gets.
-    dx, left, aim = solve(pressure)
-    closing, fading = left[equalities:] / slacks, 1 - aim[equalities:] / y
-    ahead = torch.addcmul(slacks, left[equalities:], closing.amax(0).clamp(min=1).reciprocal(), value=-1)
-    dual_ahead = torch.addcmul(y, y * fading, fading.amax(0).clamp(min=1).reciprocal(), value=-1)
-    gap = (slacks * y).sum(0)
-    unmet = (dual[:limited] * misfit[:limited]).abs().sum(0)
-    gain = (gradient * dx).sum(0)
-    wanted_accuracy = accuracy(expansion.found.objective, structure.spread)
-    bending = (gain + (aim * (left - residual)).sum(0)).abs()  # dxᵀ H dx
-    gap_ahead = (ahead * dual_ahead).sum(0)
     # What would be left after this step: curvature and misfit leave only errors of higher order.
-    reach = (dx / metric).square().sum(0).sqrt()
-    error = gap_ahead.add(gain.abs() + unmet, alpha=0.01).add_(bending + shift * reach, alpha=0.1) / wanted_accuracy
-    unresolved = (dx.abs() / torch.add(1e-14 * metric, x.abs(), alpha=1e-11)).amax(0)
+    left = gap_ahead + 0.01 * (abs(gain) + unmet) + 0.1 * (bending + point.shift * sqrt(reach))
+    error = smaller(unresolved, left / point.accuracy) + point.unsound
     # A slack that wants to open means a wrong guess at the active set, however small the step.
-    error = (error.minimum(unresolved) + sound).nan_to_num(math.inf).masked_fill_(closing.amin(0) < -0.5, math.inf)
-    # The barrier may not fall far below the error that curvature leaves, or iterates jam at the limits.
-    curvature_error = (bending + unmet).mul_(0.1).minimum(gap)
-    barrier = ((gap_ahead / gap).clamp(max=1) ** 2 * gap).maximum(curvature_error)
-    barrier = barrier.maximum(0.02 * wanted_accuracy) / count
+    point.error = error = where((opening >= -0.5) & (error < math.inf), error, math.inf)
+    # μ may not fall far below the error that curvature leaves, or iterates jam at the limits.
+    fall = smaller(gap_ahead / gap, 1.0)
+    barrier = larger(fall * fall * gap, smaller(0.1 * (bending + unmet), gap))
+    # It rises to the price of the misfit that the affine step must leave, which makes room for a longer one.
+    barrier = larger(barrier, smaller(due * (1 - primal), FASTEST_RISE * gap))
+    barrier = larger(barrier, 0.02 * point.accuracy) / count
+    highest = 10 * larger(barrier, gap / count)
+    for k in range(first, program.rows):
+        target = clamp(barrier + point.targets[k], barrier, highest)
+        # A last step goes all the way to the bounds, but stays just inside the limits.
+        point.targets[k] = target if k < program.limits else where(error > 1, target, 0.0)
 
-    # Corrector. A last step goes all the way to the bounds, but stays just inside the limits.
-    target = torch.addcmul(barrier, slacks - ahead, y - dual_ahead, value=-1).clamp(
-        barrier, 10 * barrier.maximum(gap / count)
-    )
-    target[limited - equalities :] *= error > 1
-    pressure[equalities:] += target / slacks
-    dx, left, aim = solve(pressure)
-    closing = left[equalities:] / slacks
-    boundary = (1 - error * ACCURACY).clamp(0.98, 1 - 1e-9)
-    length = (boundary / closing.amax(0).clamp(min=1e-9)).clamp(max=1)
-    dual_length = (boundary / (1 - aim[equalities:] / y).amax(0).clamp(min=1e-9)).clamp(max=1)
-    dual_step = (aim - dual) * dual_length
-    multipliers, progress = aim[:limited], length
-    if equalities:
-        dual_step[:equalities] = (aim - dual)[:equalities] * length
-        scale = expansion.found.scale[:equalities]
-        before, after = ((part[:equalities] / scale).abs().amax(0) for part in (misfit, left))
-        progress = length * (1 - after / (before + structure.tolerance))
-    if structure.elimination:
-        unbalanced = gradient + curve(hessian, dx) + newton.transposed(aim)
-        multipliers = torch.cat([multipliers, -structure.elimination[1].T @ unbalanced])
-    slope = (gradient * dx).sum(0) + (target * closing).sum(0)
-    primal_step = torch.cat([dx, -left[equalities:]]).mul_(length)
-    return Direction(
-        primal_step,
-        dual_step,
-        length,
-        progress,
-        multipliers,
-        slope,
-        target,
-        shift,
-        bending / reach.square().clamp(min=1e-30),
-        wanted_accuracy,
-        error,
-    )
+    closing, fading = _solve(task, point, factor)
+    boundary = clamp(1 - error * ACCURACY, TO_BOUNDARY, 1 - 1e-9)
+    point.length = smaller(boundary / larger(closing, 1e-9), 1.0)
+    point.dual_length = smaller(boundary / larger(fading, 1e-9), 1.0)
+    slope, before, after = lanes(0), lanes(0), lanes(0)
+    for i in range(program.size):
+        slope += point.gradient[i] * step[i]
+    for k in range(first, program.rows):
+        slope += point.targets[k] * point.closing[k]
+    for k in range(first):
+        before = larger(before, abs(point.misfits[k]) / point.sizes[k])
+        after = larger(after, abs(point.diagonal[program.size + k] * point.dual_step[k]) / point.sizes[k])
+    point.slope, point.progress = slope, point.length * (1 - after / (before + task.tolerance))
+
+
+@routine
+def _factorize(task: Task, descent: Descent, point: Point, factor: Factor, wanted: Mask) -> None:
+    program, values, size = task.program, evaluation_of(task.program, descent, point), task.program.size
+    stiffness, tightest = lanes(0), lanes(0)
+    for i in range(size):
+        point.diagonal[i] = abs(point.gradient[i])
+    for entry in range(program.hessian_entries):
+        i = program.hessian_rows[entry]
+        if i == program.hessian_columns[entry]:
+            point.diagonal[i] += abs(finite(values[program.hessian_at[entry]])) * point.metric[i]
+    for i in range(size):
+        stiffness = larger(stiffness, point.diagonal[i] * point.metric[i])
+        point.diagonal[i] = 0.0
+    stiffness += 1e-12 * min(task.spread, 1.0)
+    for k in range(program.equalities, program.rows):
+        s, y = point.slack[k], point.dual[k]
+        point.inverse_slack[k], point.inverse_dual[k], tightest = 1 / s, 1 / y, larger(tightest, s * y)
+        if k < program.limits:
+            point.diagonal[size + k] = -s * point.inverse_dual[k]
+        else:
+            point.diagonal[program.variable[k]] += y * point.inverse_slack[k]
+    give = -EQUALITY_GIVE * larger(descent.demand, LEAST_GIVE) / (stiffness + tightest)
+    for k in range(program.equalities):
+        point.diagonal[size + k] = give * point.norms[k] * point.norms[k]
+
+    # A step that had to be shortened assumed too little curvature.
+    damping = descent.curvature * smaller(1 / descent.length - 1, 100.0) / 2
+    faded = FADING * descent.damping
+    point.damping = damping = larger(damping, where(faded > FADED * descent.curvature, faded, 0.0))
+    least = LEAST_SHIFT * stiffness if program.equalities else lanes(0)
+    shift, tried = lanes(0), where(descent.shift > 0, descent.shift / 4, FIRST_SHIFT * stiffness)
+    for attempt in range(SHIFT_TRIES + 1):
+        wrong = without(wanted, factorize_newton(program, values, point, factor, least + damping + shift, True))
+        if not in_any_lane(wrong):
+            break
+        shift, tried = where(wrong, tried, shift), tried * (3 << attempt)
+    point.shift = damping + shift
+
+
+@routine
+def _solve(task: Task, point: Point, factor: Factor) -> tuple[Lanes, Lanes]:
+    """For `point.targets`. Returns the largest shares of a slack and of a multiplier that the step takes."""
+    program, solution, size = task.program, point.solution, task.program.size
+    for i in range(size):
+        solution[i] = -point.force[i]
+    for k in range(program.equalities):
+        solution[size + k] = -point.residuals[k]
+    for k in range(program.equalities, program.limits):
+        solution[size + k] = -point.residuals[k] - point.targets[k] * point.inverse_dual[k]
+    for k in range(program.limits, program.rows):
+        solution[program.variable[k]] -= program.sign[k] * point.targets[k] * point.inverse_slack[k]
+    solve(program.elimination, factor, solution)
+
+    closing, fading = lanes(0), lanes(0)
+    for k in range(program.equalities):
+        point.dual_step[k] = solution[size + k]
+    for k in range(program.equalities, program.rows):
+        # From y Δs + s Δy = μ − s y, the share of y that is gained is `centering` plus that of s which is taken.
+        centering = point.targets[k] * point.inverse_slack[k] * point.inverse_dual[k] - 1
+        if k < program.limits:
+            gained = solution[size + k] * point.inverse_dual[k]
+            taken = gained - centering
+        else:
+            taken = program.sign[k] * solution[program.variable[k]] * point.inverse_slack[k]
+            gained = taken + centering
+        point.closing[k], point.dual_step[k] = taken, gained * point.dual[k]
+        closing, fading = larger(closing, taken), larger(fading, -gained)
+    return closing, fading

@@ -1,191 +1,211 @@
-"""A batched primal-dual interior-point method with exact second derivatives.
+"""A primal-dual interior-point method with exact second derivatives, for WIDTH programs at a time.
 
-It follows Nocedal and Wright, Numerical Optimization, chapter 19, with Mehrotra's predictor-corrector
-choice of the barrier and Powell's per-constraint weights in an ℓ1 merit function. Nothing in it depends
-on the units of a variable, the objective or a limit.
+It follows Nocedal and Wright, Numerical Optimization, chapter 19. `direction` finds each step, and a line search
+accepts the share α of it at which the merit function
 
-Every tick evaluates one trial point for each unfinished program. A program whose trial is rejected
-just shortens its step, so no program waits for another's line search. Finished ones leave the batch.
+    φ = f − Σ μ log s + Σ ν |g + s|
+
+has fallen by Armijo's rule. The weights ν are Powell's (1978), one for each limit, so nothing depends on the units of
+the objective or of a limit. Each *tick* evaluates one trial point. A program whose trial is rejected just shortens
+its step, so none waits for another's line search.
 """
 
-import math
-from typing import NamedTuple
-
-import torch
-from torch import Tensor
-
+from nnopt.native.compiler import Kernel, inlined, routine
+from nnopt.native.elementary import clamp, finite, is_finite, log
+from nnopt.native.lanes import Lanes, Mask, in_any_lane, lanes, larger, smaller, where, without
+from nnopt.native.records import group_of
+from nnopt.native.tape import load_constants
 from nnopt.nlp.direction import find_direction
-from nnopt.nlp.newton import Newton
-from nnopt.nlp.program import Cull, Expand, Iterations, Outcome, Structure
-from nnopt.problem.batches import columns, take
-from nnopt.problem.ranking import UNDEFINED, is_feasible
+from nnopt.nlp.ldl import Factor
+from nnopt.nlp.optimality import remaining_gains
+from nnopt.nlp.start import begin, move_inside
+from nnopt.nlp.state import CONVERGED, FRESH, LANDING, RUNNING, STOPPED, Descent, Point
+from nnopt.nlp.task import LONG_STEP, Task, evaluate
 
-TICKS = 300
-
-
-class State(NamedTuple):
-    """Each field is (rows, n), so that one gather drops or restores whole programs."""
-
-    primal: Tensor  # x, then the slacks of the inequalities and bounds
-    dual: Tensor
-    primal_step: Tensor
-    dual_step: Tensor
-    barriers: Tensor  # the merit function's weights on the slacks' logarithms
-    penalties: Tensor  # and on the limits' misfits
-    multipliers: Tensor  # of all the limits, after a whole step
-    scalars: Tensor  # see Scalars
+TICKS, TICKS_PER_VARIABLE, MOST_TICKS = 300, 2, 3000
+ARMIJO = 1e-4
+PENALTY_MARGIN = 1.5  # of ν over the multipliers, which makes the step a descent direction
+SHORTEST = 1e-5  # α
+# An iteration is idle unless it removes this share of the infeasibility, or in an elastic program this share of t.
+LEAST_PROGRESS, LEAST_FALL = 0.05, 0.01
+LANDING_MARGIN = 0.3  # the share of the tolerance that an optimum may use
+NEARLY = 10.0  # times the accuracy
+TIGHTENING, LAST_DEMAND = 0.1, 2e-4  # of the accuracy, after each last step that has failed
+HELD = 0.02  # a bound holds its variable if the last step leaves less than this share of the slack
 
 
-class Scalars(NamedTuple):
-    length: Tensor  # the share of the step now on trial
-    merit: Tensor
-    slope: Tensor
-    allowance: Tensor  # by which the merit may rise
-    shift: Tensor
-    damping: Tensor  # the least shift for the next step, if this one has to be shortened
-    idle: Tensor  # iterations in a row with next to no progress towards feasibility
-    error: Tensor  # the estimated distance to the optimum, in multiples of what is asked for
-    objective: Tensor
-    key: Tensor
+@Kernel
+def advance(task: Task, first: int, last: int, thread: int) -> None:
+    """Up to `task.ticks` for each group. Without a tape that is one, or none to get the first trial points."""
+    if first == last:
+        return
+    point, factor = group_of(task.points, thread), group_of(task.factors, thread)
+    load_constants(task.program.tape, point.work)
+    for group in range(first, last):
+        descent = group_of(task.descents, group)
+        if in_any_lane(descent.status == FRESH):
+            move_inside(task, descent)
+        for _ in range(task.ticks):
+            active = (descent.status >= FRESH) & (descent.status <= LANDING) & (descent.calls > 0)
+            if not in_any_lane(active):
+                break
+            descent.calls -= where(active, 1.0, 0.0)
+            if in_any_lane(descent.status == FRESH):
+                defined = active & begin(task, descent, point, factor)
+                descent.status = where(descent.status == FRESH, where(defined, RUNNING, STOPPED), descent.status)
+            else:
+                _tick(task, descent, point, factor, active)
+            _keep_if_best(task, descent, point, active)
+            _propose(task, descent)
 
 
-def minimize(
-    structure: Structure, expand: Expand, x: Tensor, distance: float, patience: int, cull: Cull | None = None
-) -> Iterations[Outcome]:
-    """From starts `x` (F, n). A program is blocked after `patience` idle iterations."""
-    size, count = x.shape
-    rows = torch.arange(count, device=x.device)
-    state = _start(structure, expand, x, rows, distance)
-    ended = torch.zeros_like(rows, dtype=torch.bool)
-    unknown = x.new_full((count,), UNDEFINED)
-    outcome = Outcome(x.clone(), state.multipliers.clone(), unknown, unknown.clone(), ended, ended.clone())
-    for tick in range(TICKS + 2 * size):
-        state, converged = _tick(structure, expand, state, rows)
-        scalars = Scalars(*state.scalars)
-        stalled = (scalars.length < 1e-5) | ~(scalars.merit + scalars.slope < math.inf)
-        done = converged | stalled | (scalars.idle >= patience) | (tick == TICKS + 2 * size - 1)
-        if len(at := done.nonzero()[:, 0]):
-            last, where = columns(state, at), rows[at]
-            final, settled = Scalars(*last.scalars), converged[at]
-            reached, feasible = torch.where(settled, _land(structure, last), last.primal[:size]), is_feasible(final.key)
-            # Rounding in the model can stop the line search just short of full accuracy.
-            settled |= (final.error < 10) & feasible
-            blocked = ~settled & ~feasible
-            outcome.record(where, Outcome(reached, last.multipliers, final.objective, final.key, settled, blocked))
-            keep = ~done
-            if cull:
-                keep &= cull(rows, scalars.key, where[settled], final.key[settled])
-            at = keep.nonzero()[:, 0]
-            state, rows = columns(state, at), rows[at]
-        yield {"unfinished": len(rows)}
-        if not len(rows):
-            break
-    return outcome
-
-
-def _land(structure: Structure, state: State) -> Tensor:
-    """The last step, which puts variables exactly on the bounds that hold them."""
-    size = len(structure.low)
-    ahead = state.primal + state.primal_step
-    lower, upper = (ahead < 0.02 * state.primal)[-2 * size :].split(size)
-    x = ahead[:size].clamp(structure.low, structure.high)
-    return torch.where(lower, structure.low, torch.where(upper, structure.high, x))
-
-
-def _start(structure: Structure, expand: Expand, x: Tensor, rows: Tensor, distance: float) -> State:
-    """Moves inside the bounds, and estimates the multipliers of the limits that are within `distance`."""
-    low, high, equalities = structure.low, structure.high, structure.equalities
-    push = 0.15 * distance
-    margin = push * structure.metric(x)
-    # A slight skew keeps a symmetric start from sitting on a saddle point.
-    skew = torch.linspace(1e-5, 2e-5, len(x), dtype=x.dtype, device=x.device)[:, None]
-    x = torch.addcmul(x, skew, x.abs().where(x != 0, margin).minimum(structure.width)).clamp(
-        low + margin, high - margin
-    )
-    found, jacobian, _ = expand(x, rows, None)
-    jacobian, metric = jacobian.nan_to_num(0, 0, 0), structure.metric(x)
-    newton = Newton(structure, jacobian[1:], metric)
-    norms, gradient = newton.row_norms(), jacobian[0]
-    pull = (gradient * metric).square().sum(0).sqrt()
-    pull = torch.where(pull > 0, pull, structure.spread)
-    residuals = found.residuals[: len(norms) - 2 * len(x)]
-    norms[: len(residuals)].clamp_(min=1e-3 * found.scale[: len(residuals)])
-    gaps = torch.cat([residuals.abs(), x - low, high - x]).maximum(push * norms)
-    gaps[:equalities] = push * norms[:equalities]
-    weights = (2 * distance / gaps).square()
-    newton.factorize(metric.square().reciprocal().expand_as(x), weights, pull * 0 + 1e-6, pull > 0, 0 * pull)
-    estimate = -weights * newton.times(newton.solve(gradient))
-    # Many rows' barriers add up, so each is lowered.
-    slacks, barrier = gaps[equalities:], distance * pull * min(1, max(0.01, (20 / len(gaps)) ** 2))
-    dual = torch.cat([estimate[:equalities], estimate[equalities:].maximum(barrier / slacks)])
-    primal, zero = torch.cat([x, slacks]), torch.zeros_like(pull)
-    scalars = Scalars(
-        zero + 1, zero + math.inf, zero, zero, zero, zero, zero, zero + math.inf, found.objective, found.key
-    )
-    penalties = torch.zeros_like(found.residuals)
-    return State(
-        primal,
-        dual,
-        torch.zeros_like(primal),
-        torch.zeros_like(dual),
-        0 * slacks,
-        penalties,
-        penalties.clone(),
-        torch.stack(scalars),
+@inlined
+def _dual_on_trial(descent: Descent, k: int) -> Lanes:
+    return where(
+        descent.status == LANDING, descent.multipliers[k], descent.dual[k] + descent.length * descent.dual_step[k]
     )
 
 
-def _tick(structure: Structure, expand: Expand, state: State, rows: Tensor) -> tuple[State, Tensor]:
-    """Tries the current step, and where it is accepted finds the next. Also says which have converged."""
-    size, equalities, old = len(structure.low), structure.equalities, Scalars(*state.scalars)
-    limited = len(state.dual) - 2 * size
-    primal = torch.addcmul(state.primal, old.length, state.primal_step)
-    dual = torch.addcmul(state.dual, old.length, state.dual_step)
-    x, slacks = primal[:size].clamp_(structure.low, structure.high), primal[size:]
-    weights = torch.cat([torch.ones_like(x[:1]), dual[: structure.nonlinear]])
-    expansion = expand(x, rows, weights)
-    found = expansion.found
+@routine
+def _propose(task: Task, descent: Descent) -> None:
+    """The next trial point, and the weights of the Hessian there."""
+    program, landing = task.program, descent.status == LANDING
+    for i in range(program.size):
+        descent.trial[i] = clamp(descent.x[i] + descent.length * descent.step[i], program.low[i], program.high[i])
+    if in_any_lane(landing):
+        # A last step puts variables exactly on the bounds that hold them, unless that has been tried in vain.
+        for k in range(program.limits, program.rows):
+            i, held = program.variable[k], descent.slack[k] + descent.slack_step[k] < HELD * descent.slack[k]
+            bound = program.low[i] if program.sign[k] < 0 else program.high[i]
+            descent.trial[i] = where(landing & held & (descent.demand > LAST_DEMAND), bound, descent.trial[i])
+    for i in range(program.functions):
+        descent.weights[i] = 0.0
+    descent.weights[0] = 1.0 - program.elastic
+    for k in range(program.limits):
+        descent.weights[program.function[k]] += program.sign[k] * _dual_on_trial(descent, k)
 
-    # A slack takes the room that its limit really has, unless that would close it up.
-    room, own = -found.residuals[equalities:limited], slacks[: limited - equalities]
-    own.copy_(torch.where(room + room > own, room, own))
-    misfit = found.residuals.clone()
-    misfit[equalities:limited] += own
-    logs, absolute = slacks.log(), misfit.abs()
-    merit = found.objective - (state.barriers * logs).sum(0) + (state.penalties * absolute).sum(0)
-    expected = torch.addcmul(old.merit, old.length, old.slope, value=1e-4)
-    accepted = (merit <= expected + old.allowance) & found.defined
 
-    damping = old.damping * (1 / old.length - 1).clamp(max=100) / 2
-    step = find_direction(structure, expansion, x, slacks, dual, misfit, old.shift, damping, accepted)
-    # Powell's weights stay above the multipliers, which makes the step a descent direction.
-    needed = 1.5 * step.multipliers.abs()
-    penalties = torch.lerp(needed, state.penalties, 0.5).maximum(needed)
-    penalty = (penalties * absolute).sum(0)
-    feasible = found.violation <= structure.tolerance
-    # Let the merit rise by part of its recent falls, lest curved limits cut good steps short (Maratos).
-    credit = (old.merit - merit).nan_to_num(0, 0, 0).clamp(min=0).maximum(1.5 * old.allowance)
-    new = Scalars(
-        length=torch.ones_like(merit),
-        merit=found.objective - (step.barriers * logs).sum(0) + penalty,
-        slope=((step.slope - penalty) * step.length).clamp(max=0),
-        allowance=torch.add(0.1 * step.accuracy, credit, alpha=0.5),
-        shift=step.shift,
-        damping=step.firmness,
-        idle=(old.idle + 1) * (~feasible & (step.progress * old.length < 0.05)),
-        error=step.error,
-        objective=found.objective,
-        key=found.key,
-    )
+@routine
+def _keep_if_best(task: Task, descent: Descent, point: Point, active: Mask) -> None:
+    """Feasible before infeasible, then by the objective, else by the violation. But an optimum comes before all."""
+    violation = where(point.violation <= task.tolerance, 0.0, point.violation)
+    tied = (violation == descent.best_violation) & (point.objective < descent.best_objective)
+    better = active & ((violation < descent.best_violation) | tied | (descent.status == CONVERGED))
+    descent.best_violation = where(better, violation, descent.best_violation)
+    descent.best_objective = where(better, point.objective, descent.best_objective)
+    for i in range(task.program.size):
+        descent.best[i] = where(better, descent.trial[i], descent.best[i])
+
+
+@routine
+def _tick(task: Task, descent: Descent, point: Point, factor: Factor, active: Mask) -> None:
+    """Tries the present step. Where it is accepted, finds the next; elsewhere, shortens it."""
+    program, length, rise = task.program, descent.length, _try(task, descent, point)
+    landing, running = active & (descent.status == LANDING), active & (descent.status == RUNNING)
+    accepted = running & is_finite(point.violation) & (rise <= ARMIJO * length * descent.slope + descent.allowance)
+    if in_any_lane(accepted):
+        find_direction(task, descent, point, factor, accepted)
+        _accept(task, descent, point, accepted, rise)
+    # To the minimum of a parabola through the two merits.
+    fall = -length * descent.slope
+    shorter = length * where(is_finite(rise + point.violation), clamp(0.5 * fall / (rise + fall), 0.1, 0.5), 0.25)
+    descent.length = where(accepted, 1.0, where(running, shorter, length))
+    descent.ticks += where(active, 1.0, 0.0)
+
     # The last step must be able to remove what violation is left. Limits that leave no interior can cut it short.
-    near = found.violation * (1.0001 - step.length) <= 0.01 * structure.tolerance
-    converged = accepted & near & ((step.error <= 1) | (found.objective < structure.enough))
-    fresh = State(primal, dual, step.primal, step.dual, step.barriers, penalties, step.multipliers, torch.stack(new))
-    if len(rejected := (~accepted).nonzero()[:, 0]):
-        # Shorten to the minimum of a parabola through the two merits.
-        fall = -old.length * old.slope
-        old.length.mul_((0.5 * fall / (merit - old.merit + fall)).nan_to_num(0.25).clamp(0.1, 0.5))
-        old.length.masked_fill_(old.merit == math.inf, 0)
-        for field, before in zip(fresh, state):
-            field.scatter_(1, rejected.expand(len(field), -1), take(before, rejected))
-    return fresh, converged
+    near = point.violation * (1.0001 - point.length) <= 0.01 * task.tolerance
+    arrived = accepted & near & (descent.error <= 1)
+    if program.elastic:
+        arrived |= accepted & (point.objective < 1) & (point.violation <= task.tolerance)
+    going = (descent.length >= SHORTEST) & is_finite(descent.slope + descent.objective) & (descent.idle < task.patience)
+    going &= descent.ticks < min(MOST_TICKS, TICKS + TICKS_PER_VARIABLE * program.size)
+    # Rounding in the model can stop the line search just short of full accuracy.
+    close = (descent.error * descent.demand < NEARLY) & (descent.violation <= task.tolerance)
+    stopped = without(without(running, going), arrived)
+    descent.status = where(arrived | (stopped & close), LANDING, where(stopped, STOPPED, descent.status))
+    descent.length, descent.demand = where(stopped & close, 0.0, descent.length), where(stopped, 0.0, descent.demand)
+    if in_any_lane(landing):
+        _land(task, descent, point, landing)
+
+
+@routine
+def _land(task: Task, descent: Descent, point: Point, landing: Mask) -> None:
+    """A last step ends the descent if it has reached a feasible, stationary point. Else more accuracy is asked for."""
+    gain, spare, _ = remaining_gains(task, descent, point, True)
+    last = descent.demand <= LAST_DEMAND
+    feasible = point.violation <= where(last, 1.0, LANDING_MARGIN) * task.tolerance
+    # Where limits leave no room, or at a kink, no accuracy will do. The caller has its own test.
+    landed = landing & feasible & ((gain <= 0.5 * spare) | last)
+    if task.program.elastic:
+        landed = landing & is_finite(point.violation)
+    for i in range(task.program.size):
+        descent.x[i] = where(landed, descent.trial[i], descent.x[i])
+    descent.objective = where(landed, point.objective, descent.objective)
+    descent.status = where(landed, CONVERGED, where(landing, where(last, STOPPED, RUNNING), descent.status))
+    descent.demand = where(landing, TIGHTENING * descent.demand, descent.demand)
+
+
+@routine
+def _try(task: Task, descent: Descent, point: Point) -> Lanes:
+    """Evaluates the trial point, and returns how much the merit has risen there."""
+    program, length = task.program, descent.length
+    for k in range(program.rows):
+        point.slack[k] = descent.slack[k] + length * descent.slack_step[k]
+        point.dual[k] = descent.dual[k] + length * descent.dual_step[k]
+    if in_any_lane(descent.status == LANDING):
+        for k in range(program.limits):
+            point.dual[k] = _dual_on_trial(descent, k)
+    evaluate(task, descent, point, LONG_STEP)
+    penalty, barrier = lanes(0), lanes(0)
+    for k in range(program.limits):
+        misfit = point.residuals[k]
+        if k >= program.equalities:
+            # A slack takes the room that its limit really has, unless that would close it up.
+            point.slack[k] = where(-2 * misfit > point.slack[k], -misfit, point.slack[k])
+            misfit += point.slack[k]
+        point.misfits[k] = misfit
+        penalty += descent.penalties[k] * abs(misfit)
+    for k in range(program.equalities, program.rows):
+        barrier += descent.targets[k] * log(point.slack[k] / descent.slack[k])
+    return (point.objective - descent.objective) - barrier + (penalty - descent.penalty)
+
+
+@routine
+def _accept(task: Task, descent: Descent, point: Point, accepted: Mask, rise: Lanes) -> None:
+    """Moves to the trial point, with the step that was found there."""
+    program, length, penalty = task.program, point.length, lanes(0)
+    for i in range(program.size):
+        descent.x[i] = where(accepted, descent.trial[i], descent.x[i])
+        descent.step[i] = where(accepted, length * point.solution[i], descent.step[i])
+    for k in range(program.rows):
+        dual_length = length if k < program.equalities else point.dual_length
+        descent.dual[k] = where(accepted, point.dual[k], descent.dual[k])
+        descent.dual_step[k] = where(accepted, dual_length * point.dual_step[k], descent.dual_step[k])
+    for k in range(program.equalities, program.rows):
+        descent.slack[k] = where(accepted, point.slack[k], descent.slack[k])
+        descent.slack_step[k] = where(accepted, -length * point.closing[k] * point.slack[k], descent.slack_step[k])
+        descent.targets[k] = where(accepted, point.targets[k], descent.targets[k])
+    for k in range(program.limits):
+        multiplier = point.dual[k] + point.dual_step[k]
+        needed = PENALTY_MARGIN * abs(multiplier)
+        weight = larger(0.5 * (needed + descent.penalties[k]), needed)
+        penalty += weight * abs(point.misfits[k])
+        descent.penalties[k] = where(accepted, weight, descent.penalties[k])
+        descent.multipliers[k] = where(accepted, multiplier, descent.multipliers[k])
+
+    # The merit may rise by part of its recent falls, lest curved limits cut good steps short (the Maratos effect).
+    credit = larger(larger(finite(-rise), 0.0), 1.5 * descent.allowance)
+    idle = (point.violation > task.tolerance) & (point.progress * descent.length < LEAST_PROGRESS)
+    if program.elastic:
+        idle = point.objective - 1 > (1 - LEAST_FALL) * descent.mark
+        descent.mark = where(without(accepted, idle), point.objective - 1, descent.mark)
+    descent.allowance = where(accepted, 0.1 * point.accuracy + 0.5 * credit, descent.allowance)
+    descent.idle = where(accepted, where(idle, descent.idle + 1, 0.0), descent.idle)
+    descent.slope = where(accepted, smaller(0.0, (point.slope - penalty) * length), descent.slope)
+    descent.penalty = where(accepted, penalty, descent.penalty)
+    descent.objective = where(accepted, point.objective, descent.objective)
+    descent.violation = where(accepted, point.violation, descent.violation)
+    descent.shift = where(accepted, point.shift, descent.shift)
+    descent.damping = where(accepted, point.damping, descent.damping)
+    descent.curvature = where(accepted, point.curvature, descent.curvature)
+    descent.error = where(accepted, point.error, descent.error)

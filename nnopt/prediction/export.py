@@ -21,7 +21,6 @@ from nnopt.model.budget import Allowance, Budget
 from nnopt.model.connection import connect
 from nnopt.model.torch.guard import function_name
 from nnopt.model.torch.model import TorchModel
-from nnopt.model.torch.tracing import RULES
 from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
@@ -31,7 +30,10 @@ from nnopt.problem.verdict import verdict
 
 MAX_EQUALITIES, EQUALITY_ROUNDS = 6, 3
 UNFIT = torch.tensor(1e300, dtype=torch.float64, device="cpu")
-ARITHMETIC = {*RULES, "clamp", "clamp_min", "clamp_max", "clip", "iadd", "isub", "imul", "itruediv", "masked_fill"}
+ARITHMETIC = {
+    *(side + name for name in ("add", "sub", "mul", "div", "truediv", "pow") for side in ("", "r", "i")),
+    *("gt", "ge", "lt", "le", "where", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "clip", "masked_fill"),
+}
 TYPICAL = 8  # cases at which the limits' slopes are taken
 CHECKED = 2000  # random cases on which the runtime is compared with the model
 # The graph allows this share of the tolerance. The rest is for the runtime, which rounds differently.
@@ -139,7 +141,8 @@ def _onto_equalities(model: TorchModel, slopes: Tensor, x: Tensor, parameters: T
     """One step that is exact for linear equalities. Each variable moves in proportion to the room that it has."""
     limits, space = model.facts.limits, model.space
     residuals, _ = limits.measure(model.call(x, parameters))
-    room = ((x - space.low) * (space.high - x) / space.width.clamp(min=1e-30) + 1e-9 * space.width).sqrt()
+    below, above = (x - space.low).minimum(space.span), (space.high - x).minimum(space.span)
+    room = (below * above / space.span.clamp(min=1e-30) + 1e-9 * space.span).sqrt()
     rows = [
         (slope[:, None] * room, residuals[i])
         for slope, i in zip(slopes, (i for i, side in enumerate(limits.sides) if side.equality))

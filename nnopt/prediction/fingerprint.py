@@ -30,7 +30,7 @@ class Fingerprint(NamedTuple):
 
     @staticmethod
     def take(model: Model, sampler: Sampler, budget: Budget) -> "Fingerprint":
-        space, count = model.problem.spaces(model.device)[0], designs_for(model.calls)
+        space, count = model.space, designs_for(model.calls)
         x, parameters = space.from_unit(sampler.uniform(space.size, count)), sampler.draw(count)
         request = Request(x, parameters, None, budget.evaluations.new_zeros(1), budget)
         return Fingerprint(model.problem.describe(), x, parameters, model.evaluate(request).values if count else x)

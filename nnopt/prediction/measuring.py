@@ -41,7 +41,7 @@ class References(NamedTuple):
 def solve_references(labeler: Labeler, parameters: Tensor) -> References:
     """With a labeler that has the whole training's budget."""
     model, whole, costly = labeler.model, labeler.budget, labeler.model.calls.costly
-    gradient = (len(model.problem.spaces(model.device)[0].free) + 1) * model.calls.replications
+    gradient = (len(model.space.free) + 1) * model.calls.replications
     solving = SOLVING_GRADIENTS * gradient if costly else SOLVING_CALLS
     predicting = PREDICTING_GRADIENTS * gradient if costly else PREDICTING_CALLS
     solved, seconds = None, math.nan

@@ -14,7 +14,7 @@ from nnopt.engine.loop import Steps
 from nnopt.engine.search import Search
 from nnopt.engine.starting import evaluate_start
 from nnopt.model.probing import Probe
-from nnopt.nlp.program import WARM
+from nnopt.nlp.batch import WARM
 from nnopt.prediction import repair
 from nnopt.prediction.proposer import Proposer
 from nnopt.problem.batches import columns, either, patched, take

@@ -45,7 +45,7 @@ def _step(search: Search, x: Tensor, owner: Tensor, known: Evaluation | None) ->
     space, equality, free = search.space, search.limits.equality, search.space.free
     found, jacobian = search.linearize(x, owner, known)
     inward = OVERSHOOT * found.residuals.abs().minimum(found.scale * found.violation) + CLEARANCE * found.scale
-    unit, width = ((x - space.low) / space.width)[free], space.width[free]
+    width, (below, above) = space.span[free], (((end - x) / space.span)[free] for end in (space.low, space.high))
     residuals, slopes = found.residuals + inward * ~equality, finite(jacobian[1:]) * width
-    step = project(torch.zeros_like(unit), residuals, slopes, equality, unit)
+    step = project(torch.zeros_like(below), residuals, slopes, equality, below, above)
     return found, x.index_add(0, free, step * width).clamp(space.low, space.high)

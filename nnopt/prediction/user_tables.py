@@ -51,7 +51,7 @@ def read(problem: Problem, device: torch.device, samples: Any, optima: Any) -> T
     if designs.shape[1] != own.shape[1]:
         raise ValueError(f"optima must have one design for each of the {own.shape[1]} samples, got {designs.shape[1]}")
     inside = designs.clamp(space.low, space.high)
-    space.check_inside(designs.where((designs - inside).abs() > BEYOND_BOUND * space.width, inside), "optimum")
+    space.check_inside(designs.where((designs - inside).abs() > BEYOND_BOUND * space.span, inside), "optimum")
     return Table(own, inside).rows(distinct)
 
 

@@ -5,6 +5,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from nnopt.problem.checks import Array
+
 Fields = TypeVar("Fields", bound=tuple[Tensor, ...])
 
 
@@ -55,3 +57,7 @@ def normalized(vectors: Tensor) -> Tensor:
 def best_first(x: Tensor, key: Tensor) -> Tensor:
     """A population (D, K, N) with keys (K, N), as designs (D, K·N) in that order."""
     return x.gather(1, key.argsort(0).expand_as(x)).flatten(1)
+
+
+def on_host(values: Tensor) -> Array:
+    return values.cpu().numpy()

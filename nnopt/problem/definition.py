@@ -12,11 +12,11 @@ from nnopt.problem.checks import Array, as_numbers, check_positive, unknown
 from nnopt.problem.ranking import LEAST_TOLERANCE
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.space import Space
-from nnopt.problem.variables import Choice, Permutation, Real
+from nnopt.problem.variables import Choice, Integer, Permutation, Real
 
 End = str | Array | None
 DEFAULT_TOLERANCE = 1e-8
-MAX_VARIABLES = 5_000
+MAX_VARIABLES, MAX_DISCRETE = 50_000, 5_000
 
 
 class Problem:
@@ -50,11 +50,15 @@ class Problem:
         size = sum(len(variable.low) for variable in self.variables.values())
         if not 0 < size <= MAX_VARIABLES:
             raise ValueError(f"a problem needs from 1 to {MAX_VARIABLES:,} variables, got {size:,}")
+        if (size := sum(len(v.low) for v in self.variables.values() if isinstance(v, Integer))) > MAX_DISCRETE:
+            raise ValueError(f"a problem may have {MAX_DISCRETE:,} discrete variables, got {size:,}")
         for name, parameter in self.parameters.items():
             if name in self.variables:
                 raise ValueError(f"the name {name!r} is used twice: as a variable and as a parameter")
             if isinstance(parameter, Choice | Permutation):
                 raise TypeError(f"parameter {name!r} must be Real or Integer, got {parameter}")
+            if not parameter.bounded:
+                raise ValueError(f"parameter {name!r} must have a finite range, got {parameter}")
         if minimize is not None and maximize is not None:
             raise ValueError(f"give minimize or maximize, not both; got {minimize!r} and {maximize!r}")
         if not isinstance(minimize, str | None) or not isinstance(maximize, str | None):
@@ -78,6 +82,7 @@ class Problem:
         ends = [end for pair in self.limits.values() for end in pair if isinstance(end, str)]
         self.judged_arguments = {self.objective, *self.limits, *ends} & set(self.arguments)
         self._spaces: dict[torch.device, tuple[Space, Space]] = {}
+        self._memory: tuple[Any, list[Any]] = None, []
 
     def spaces(self, device: torch.device) -> tuple[Space, Space]:
         """The layouts of the variables and of the parameters."""
@@ -85,6 +90,17 @@ class Problem:
             with torch.inference_mode(False):
                 self._spaces[device] = Space(self.variables, device), Space(self.parameters, device)
         return self._spaces[device]
+
+    def memory(self, device: torch.device) -> list[Any]:
+        """Where runs keep what they have learned of the model. It is emptied if the objective or a limit changes."""
+        ends = [end.tobytes() if isinstance(end, np.ndarray) else end for pair in self.limits.values() for end in pair]
+        key = device, self.objective, self.sign, self.relative, self.linear, *self.absolute.items(), *self.limits, *ends
+        if key != self._memory[0]:
+            self._memory = key, []
+        return self._memory[1]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_memory": (None, [])}
 
     def run_by(self, simulator: Simulator) -> "Problem":
         """A copy whose simulator has the same function, but other settings, such as its workers."""

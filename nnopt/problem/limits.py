@@ -158,8 +158,15 @@ class Limits:
 
         def elements(end: End, open_end: float) -> list[tuple[int | None, float]]:
             given = np.asarray(self.rows[end] if isinstance(end, str) else open_end if end is None else end)
+            given = given.reshape(self.shapes[end]) if isinstance(end, str) and given.size != len(rows) else given
             if given.ndim > 1 or given.size not in (1, len(rows)):
-                raise ValueError(f"an end of limit {name!r} must have 1 or {len(rows)} elements, got {given.size}")
+                try:  # a matrix's limit may also be one row or one column
+                    given = np.broadcast_to(given, self.shapes[name]).ravel()
+                except ValueError:
+                    raise ValueError(
+                        f"an end of limit {name!r} must have 1 or {len(rows)} elements, got {given.size}"
+                        + (f", of shape {given.shape} for {self.shapes[name]}" if len(self.shapes[name]) > 1 else "")
+                    ) from None
             each = np.broadcast_to(given, len(rows)).tolist()
             return [(element, 0.0) if isinstance(end, str) else (None, element) for element in each]
 
@@ -191,7 +198,9 @@ class Limits:
             return dict(zip(self.outputs, values.unbind()))
         rows = self.rows
         return {
-            name: values[rows[name].start : rows[name].stop].t() if shape else values[rows[name].start]
+            name: values[rows[name].start : rows[name].stop].t().reshape(*values.shape[1:], *shape)
+            if shape
+            else values[rows[name].start]
             for name, shape in self.outputs.items()
         }
 

@@ -18,8 +18,10 @@ from nnopt.problem.variables import Choice, Integer, Permutation, Real
 
 # A positive range wider than this ratio is sampled and searched by its logarithm.
 WIDE_RATIO = 1e3
-# Any other range wider than this says little of how large its variable will turn out to be.
+# Any other range that is wider than this says little of how large its variable will turn out to be.
 VAST_WIDTH = 1e4
+# In units of an open range: what stands in for its width, and how far the ends of the unit box reach.
+OPEN_SPAN, FARTHEST = 4.0, 1e12
 
 
 class Space:
@@ -38,12 +40,24 @@ class Space:
         self.low, self.high = column([v.low for v in kinds]), column([v.high for v in kinds])
         self.width = self.high - self.low
         self.discrete = column([np.full(len(v.low), isinstance(v, Integer)) for v in kinds]).bool()
-        self.wide = ~self.discrete & (self.low > 0) & (self.high >= WIDE_RATIO * self.low)
-        self.any_wide, self.any_discrete = bool(self.wide.any()), bool(self.discrete.any())
-        # The least size that a variable is taken to have, if its range is no guide to the length of a step; else inf.
-        vast = ~self.discrete & (self.width > VAST_WIDTH)
-        least = torch.full_like(self.low, math.inf).masked_fill_(vast, 1).masked_fill_(self.wide, 0)
-        self.least = least if self.any_wide or vast.any() else None
+        self.nominal, self.open = column([_nominal(v) for v in kinds]), self.width.isinf()
+        spans_decades = ~self.discrete & (self.low > 0) & (self.high >= WIDE_RATIO * self.low)
+        self.wide = spans_decades & ~self.open
+        self.any_wide, self.any_open, self.any_discrete = (
+            bool(part.any()) for part in (self.wide, self.open, self.discrete)
+        )
+        self.vast = ~self.discrete & ~self.wide & ~self.open & (self.width > VAST_WIDTH)
+        self.any_vast = bool(self.vast.any())
+        # An open range has no width to go by. Its unit is the nominal value's distance from the bound, or from 0.
+        self._origin = torch.where(
+            self.low.isfinite(), self.low, torch.where(self.high.isfinite(), self.high, self.nominal)
+        )
+        unit = (self.nominal - self._origin).abs().where(self._origin != self.nominal, self.nominal.abs())
+        self._unit = unit.where(unit > 0, 1)
+        self._sides = self.low.isinf().double(), self.high.isinf().double()
+        self.span = torch.where(self.open, OPEN_SPAN * self._unit, self.width)  # the width, or what stands in for it
+        # The least size that a variable is taken to have.
+        self.least = torch.where(spans_decades, 0, self._unit.where(self.open, 1))
         # Rows that a continuous method may move, and rows that only a discrete one may.
         self.free = (~self.discrete & (self.width > 0))[:, 0].nonzero()[:, 0]
         self.real = (~self.discrete)[:, 0].nonzero()[:, 0]
@@ -62,7 +76,12 @@ class Space:
             name: torch.tensor(v.table, device=device) for name, v in variables.items() if isinstance(v, Choice)
         }
         self.plain = not self.tables and not any(v.shape for v in kinds)
-        self.nominal = column([_nominal(v) for v in kinds])
+
+    @cached_property
+    def free_bounds(self) -> tuple[Array, Array, Array]:
+        """Of the free variables, on the host: both bounds, and the least size that each is taken to have."""
+        low, high, least = torch.cat([self.low, self.high, self.least], 1)[self.free].T.cpu().numpy()
+        return low, high, least
 
     @cached_property
     def designs(self) -> float:
@@ -81,6 +100,8 @@ class Space:
             rows = self.slices[name]
             # With a third axis, PyTorch skips a blocked transpose that is slower for such shapes.
             value = codes[rows].t()[None].contiguous()[0] if variable.shape else codes[rows.start]
+            if len(variable.shape) > 1:
+                value = value.unflatten(-1, variable.shape)
             if name in self.tables:
                 value = self.tables[name][value.long()]
             if value.requires_grad and isinstance(variable, Integer):
@@ -130,14 +151,18 @@ class Space:
 
     def off_bounds(self, codes: Tensor) -> Tensor:
         """Whether each design has no variable on a bound. Fixed variables do not count."""
-        return ((torch.minimum(codes - self.low, self.high - codes) > 1e-7 * self.width) | (self.width == 0)).all(0)
+        return ((torch.minimum(codes - self.low, self.high - codes) > 1e-7 * self.span) | (self.width == 0)).all(0)
 
     def columns(self) -> list[str]:
         return [column for name, v in self.variables.items() for column in column_names(name, v.shape)]
 
     def from_unit(self, unit: Tensor) -> Tensor:
         """Points of the unit cube (D, n) as allowed designs. Values beyond it land on the bounds."""
-        codes = torch.addcmul(self.low, unit, self.width)
+        codes = torch.addcmul(self.low, unit, self.span)
+        if self.any_open:
+            below, above = self._sides
+            v = unit.clamp(0, 1) * (below + above) - below
+            codes = torch.where(self.open, self._origin + self._unit * _stretched(v), codes)
         if self.any_wide:
             codes = torch.where(self.wide, self.low * (self._log_ratio() * unit).exp(), codes)
         if self.any_discrete:
@@ -146,19 +171,41 @@ class Space:
             codes[rows] = unit[rows].argsort(0).argsort(0)
         return codes.clamp_min(self.low).clamp_max(self.high)  # three times as fast as one clamp between tensors
 
+    def near_nominal(self, unit: Tensor) -> Tensor:
+        """Points of the unit cube as designs about the nominal values; without those, as near to 0 as may be."""
+        centers = np.concatenate(
+            [np.zeros_like(v.low) if v.nominal is None else v.nominal for v in self.variables.values()]
+        )
+        center = torch.tensor(centers, device=self.device)[:, None].clamp(self.low, self.high)
+        away = center.abs().clamp(min=1) * _stretched(2 * unit - 1)
+        return torch.where(
+            (center + away < self.low) | (center + away > self.high), center - away, center + away
+        ).clamp(self.low, self.high)
+
     def to_unit(self, codes: Tensor) -> Tensor:
-        unit = (codes - self.low + 0.5 * self.discrete) / (self.width + self.discrete).clamp(min=1e-300)
+        unit = (codes - self.low + 0.5 * self.discrete) / (self.span + self.discrete).clamp(min=1e-300)
+        if self.any_open:
+            (below, above), away = self._sides, (codes - self._origin) / self._unit
+            unit = torch.where(self.open, (away / (1 + away.abs()) + below) / (below + above), unit)
         if self.any_wide:
             unit = torch.where(self.wide, (codes / self.low).log() / self._log_ratio(), unit)
         return unit
 
     def stretch(self, codes: Tensor) -> Tensor:
         """The derivative of `from_unit` at `codes`, for the continuous rows."""
-        return torch.where(self.wide, codes * self._log_ratio(), self.width) if self.any_wide else self.width
+        slopes = torch.where(self.wide, codes * self._log_ratio(), self.span) if self.any_wide else self.span
+        if not self.any_open:
+            return slopes
+        away = (codes - self._origin).abs() / self._unit
+        return torch.where(self.open, (self._sides[0] + self._sides[1]) * self._unit * (1 + away).square(), slopes)
+
+    def extent(self, codes: Tensor) -> Tensor:
+        """What differences are a share of: the range as the unit box sees it, or in an open one the design's size."""
+        return torch.where(self.open, OPEN_SPAN * self.reach(codes), self.stretch(codes))
 
     def reach(self, codes: Tensor) -> Tensor:
         """A long step from `codes`: each variable's own size, or 1 if it may be near 0, and at most its range."""
-        return codes.abs().maximum((~self.wide).double()).minimum(self.width)
+        return codes.abs().maximum(self.least).minimum(self.width)
 
     def each_stepped(self, codes: Tensor, rows: Tensor, steps: Tensor) -> Tensor:
         """R copies (D, R, n) of designs (D, n), in each of which one of the `rows` (R,) has taken its step (R, n)."""
@@ -179,10 +226,19 @@ def column_names(name: str, shape: tuple[int, ...]) -> list[str]:
     return [name + "".join(f"[{i}]" for i in index) for index in np.ndindex(*shape)]
 
 
+def _stretched(v: Tensor) -> Tensor:
+    """From (−1, 1) onto all numbers, with half of it within ±1."""
+    return v / (1 - v.abs()).clamp(min=1 / FARTHEST)
+
+
 def _nominal(variable: Real) -> Array:
     if variable.nominal is not None:
         return variable.nominal
     if isinstance(variable, Permutation):
         return np.arange(len(variable.low), dtype=np.float64)
-    middle = variable.low / 2 + variable.high / 2
+    low, high = np.nan_to_num([variable.low, variable.high], posinf=0, neginf=0)
+    # Where a range is open: 0, unless that is within 1 of its one bound or beyond it.
+    above, below = np.where(low <= -1, 0, low + np.maximum(1, low)), np.where(high >= 1, 0, high - np.maximum(1, -high))
+    has_low, has_high = np.isfinite(variable.low), np.isfinite(variable.high)
+    middle: Array = np.select([has_low & has_high, has_low, has_high], [low / 2 + high / 2, above, below], 0.0)
     return np.floor(middle) if isinstance(variable, Integer) else middle

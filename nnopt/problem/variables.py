@@ -1,7 +1,7 @@
 """The kinds of variable. Inside the library each element of a variable is one float64 *code*."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,24 +10,32 @@ from torch import Tensor
 from nnopt.problem.checks import Array, as_numbers, check_count, unknown
 
 MAX_SIZE = 1_000_000
+Size = int | Sequence[int] | None
 
 
 class Real:
-    """A number in [low, high], or a vector of `size` of them. Bounds may be given per element."""
+    """A number in [low, high], or a vector or matrix of them, of this `size`.
 
-    def __init__(self, low: Any, high: Any, size: int | None = None, nominal: Any = None) -> None:
-        ends = as_numbers(low, "the lower bound"), as_numbers(high, "the upper bound")
-        if size is None:
-            size = next((len(end) for end in ends if end.ndim), None)
-        if size is not None:
-            check_count(size, "size")
-            if size > MAX_SIZE:
-                raise ValueError(f"size must be at most {MAX_SIZE:,}, got {size:,}")
-        self.size = size
-        self.shape: tuple[int, ...] = () if size is None else (int(size),)
+    Bounds may be given per element. One that is None or infinite is open.
+    """
+
+    def __init__(self, low: Any, high: Any, size: Size = None, nominal: Any = None) -> None:
+        ends = (
+            as_numbers(-math.inf if low is None else low, "the lower bound"),
+            as_numbers(math.inf if high is None else high, "the upper bound"),
+        )
+        if size is None and (shape := max((end.shape for end in ends), key=len)):
+            size = shape if len(shape) > 1 else shape[0]
+        lengths = () if size is None else tuple(size) if isinstance(size, Sequence) else (size,)
+        for length in lengths:
+            check_count(length, "size")
+        self.shape: tuple[int, ...] = tuple(map(int, lengths))
+        if math.prod(self.shape) > MAX_SIZE:
+            raise ValueError(f"size must be at most {MAX_SIZE:,}, got {math.prod(self.shape):,}")
+        self.size = self.shape if len(self.shape) > 1 else next(iter(self.shape), None)
         self.low, self.high = (self._per_element(end, "bounds") for end in ends)
-        if not np.isfinite([self.low, self.high]).all():
-            raise ValueError(f"bounds must be finite, got ({low}, {high})")
+        if not ((self.low < math.inf) & (self.high > -math.inf)).all():
+            raise ValueError(f"bounds must be numbers, or infinite at their own end; got ({low}, {high})")
         if (self.low > self.high).any():
             raise ValueError(f"bounds are reversed: expected low <= high, got ({low}, {high})")
         self.nominal: Array | None = None
@@ -36,10 +44,17 @@ class Real:
             if ((self.nominal < self.low) | (self.nominal > self.high)).any():
                 raise ValueError(f"nominal must lie within the bounds ({low}, {high}), got {nominal}")
 
+    @property
+    def bounded(self) -> bool:
+        return bool(np.isfinite([self.low, self.high]).all())
+
     def _per_element(self, array: Array, what: str) -> Array:
-        if array.shape not in ((), self.shape):
-            raise ValueError(f"{what} must be one number or have shape {self.shape}, got {array.shape}")
-        return np.broadcast_to(array, self.shape).flatten()
+        try:
+            if array.shape != (1,) or self.shape[-1:] == (1,):  # which is more likely a slip than one number
+                return np.broadcast_to(array, self.shape).flatten()
+        except ValueError:
+            pass
+        raise ValueError(f"{what} must be one number or have shape {self.shape}, got {array.shape}")
 
     def encode(self, value: Any, what: str) -> Array:
         """The user's value or values as codes."""
@@ -54,17 +69,20 @@ class Real:
         return {"kind": type(self).__name__, "shape": list(self.shape), **bounds}
 
     def __repr__(self) -> str:
-        low, high = (end.tolist() if np.ptp(end) else float(end[0]) for end in (self.low, self.high))
+        low, high = (
+            end.reshape(self.shape).tolist() if (end != end[0]).any() else float(end[0])
+            for end in (self.low, self.high)
+        )
         return f"{type(self).__name__}({low}, {high}{f', size={self.size}' if self.size else ''})"
 
 
 class Integer(Real):
     """A whole number from low to high, both included. It reaches the model as a float."""
 
-    def __init__(self, low: Any, high: Any, size: int | None = None, nominal: Any = None) -> None:
+    def __init__(self, low: Any, high: Any, size: Size = None, nominal: Any = None) -> None:
         super().__init__(low, high, size, nominal)
-        if (self.low % 1).any() or (self.high % 1).any():
-            raise ValueError(f"an Integer's bounds must be whole numbers, got ({low}, {high})")
+        if not self.bounded or (self.low % 1).any() or (self.high % 1).any():
+            raise ValueError(f"an Integer's bounds must be finite whole numbers, got ({low}, {high})")
 
     def encode(self, value: Any, what: str) -> Array:
         codes = super().encode(value, what)
@@ -93,7 +111,7 @@ class Choice(Integer):
     The code is the position in sorted order, so that neighboring codes are similar parts.
     """
 
-    def __init__(self, values: Any, size: int | None = None) -> None:
+    def __init__(self, values: Any, size: Size = None) -> None:
         labels = list(values) if isinstance(values, Mapping) else None
         table = Real.encode(self, list(values.values()) if labels is not None else values, "a Choice's values")
         if not table.size or table.ndim not in ((1, 2) if labels else (1,)):

@@ -58,18 +58,33 @@ def undecided(limits: Limits, found: Evaluation) -> Tensor:
     return unmet & ~hopeless.any(0) & found.defined
 
 
-def terms_of(limits: Limits, space: Space, residuals: Tensor, jacobian: Tensor, x: Tensor, variables: Tensor) -> Tensor:
-    """Of `residuals` (M, n), from their Jacobian (M, V, n) by these rows of the designs `x` (D, n)."""
+def terms_of(
+    limits: Limits,
+    space: Space,
+    residuals: Tensor,
+    jacobian: Tensor,
+    x: Tensor,
+    variables: Tensor,
+    rows: Tensor | None = None,
+) -> Tensor:
+    """Of `residuals` (M, n), from their Jacobian (M, V, n) by these rows of the designs `x` (D, n).
+
+    A sparse Jacobian is (entries, n), and `rows` and `variables` give each entry's place.
+    """
+
+    def total(parts: Tensor) -> Tensor:
+        return parts.sum(1) if rows is None else torch.zeros_like(residuals).index_add_(0, rows, parts)
+
     slopes = finite(jacobian)
     parts = slopes * x[variables]
-    terms = parts.abs().sum(1)
+    terms = total(parts.abs())
     if limits.equalities or limits.linear_equalities:
         # An equality cannot stay clear of its limit, and its terms may all be due to vanish, as a final state's are.
         # So where it would hold with the negligible elements at 0, those count as if they were of the usual size.
         stand_ins = _stand_ins(space, x)[variables]
-        left = (residuals - (parts * (stand_ins > 0)).sum(1)).abs()
+        left = (residuals - total(parts * (stand_ins > 0))).abs()
         vanishing = limits.equality & (left <= limits.tolerance * (residuals.abs() + ZERO_SHARE * terms))
-        terms += (slopes.abs() * stand_ins).sum(1) * vanishing
+        terms += total(slopes.abs() * stand_ins) * vanishing
     return terms
 
 

@@ -85,7 +85,7 @@ def solving(model: Model, solver: Solver, refine: bool, budget: float) -> Job:
         evaluate_start(search, probe)
         return search_and_refine(search, solver, refine)
 
-    return Job(begin, population_of(solver, model, budget), derivatives=True)
+    return Job(begin, population_of(solver, model, budget), derivatives=True, dense=not isinstance(solver, Local))
 
 
 def search_and_refine(search: Search, solver: Solver, refine: bool) -> Steps[None]:

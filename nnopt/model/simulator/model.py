@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from nnopt.model.interface import Facts, Health, Reading, Request
+from nnopt.model.interface import Facts, Health, Reading, Request, Route
 from nnopt.model.simulator.simulation import Simulation
 
 
 class SimulatorModel:
-    needs_autograd = False
+    needs_autograd, route = False, Route()
 
     def __init__(self, simulation: Simulation, facts: Facts) -> None:
         self.problem, self.device, self.calls = simulation.problem, simulation.device, simulation.calls
-        self.facts, self._simulation = facts, simulation
+        self.space, self.facts, self._simulation = self.problem.spaces(self.device)[0], facts, simulation
         simulation.expect(facts.limits.outputs)
 
     @property
@@ -31,6 +31,15 @@ class SimulatorModel:
 
     def expand(self, request: Request, weights: Tensor | None) -> list[Tensor]:
         raise TypeError("a simulator has no exact derivatives")
+
+    def prepare(self, request: Request) -> None:
+        pass
+
+    def compiled(self, x: Tensor, parameters: Tensor) -> None:
+        return None
+
+    def distrust(self) -> None:
+        pass
 
     def vouch(self, request: Request) -> None:
         self._simulation.check_answers(request)

@@ -1,9 +1,31 @@
 """Batched Jacobians and Hessians by autograd, for models of any form."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class _DeadBranches(TorchDispatchMode):
+    """0 times anything is 0, so that a branch which is not taken counts for nothing even where it is NaN."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first operation would spend a second importing it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, name = func(*args, **(kwargs or {})), func.overloadpacket.__name__
+        factors = args[:2] if name == "mul" else args[:1] if name == "div" or name.endswith("_backward") else ()
+        for factor in factors:
+            if (
+                isinstance(factor, Tensor)
+                and isinstance(result, Tensor)
+                and (name in ("mul", "div") or factor.shape == result.shape)
+            ):
+                result = result.masked_fill((factor == 0) & result.isnan(), 0)
+        return result
 
 
 def differentiate(
@@ -14,6 +36,19 @@ def differentiate(
     The Hessian is (F, F, n), or its diagonal (F, n) if `separable`, or None without `weights`.
     Columns are independent, so one pass differentiates the whole batch.
     """
+    jacobian, hessian = _differentiate(functions, x, weights, separable)
+    if weights is None and not x.is_cpu:  # a first-order search must not wait for the device at each step
+        return jacobian, hessian
+    total = jacobian.sum((0, 1)) + (0 if hessian is None else hessian.flatten(0, -2).sum(0))
+    if not (total.isnan() & functions.isfinite().all(0)).any():
+        return jacobian, hessian
+    with _DeadBranches():  # type: ignore[no-untyped-call]
+        return _differentiate(functions, x, weights, separable)
+
+
+def _differentiate(
+    functions: Tensor, x: Tensor, weights: Tensor | None, separable: bool
+) -> tuple[Tensor, Tensor | None]:
     if len(functions) == 1 and weights is not None:
         gradient = _gradient(functions, x, torch.ones_like(functions))
         return gradient.detach()[None], _hessian(gradient, x, separable) * weights

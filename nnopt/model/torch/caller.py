@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from nnopt.model.torch.guard import USE_SIMULATOR, Guard, Uploads
+from nnopt.model.torch.recording import Recorder
+from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Shapes
 
@@ -22,6 +24,22 @@ class Caller:
     def guard(self) -> Guard:
         return Guard(self._uploads)
 
+    def recorder(self, inputs: dict[str, Tensor]) -> Recorder:
+        return Recorder(self._uploads, inputs, self.obstacle)
+
+    @property
+    def obstacle(self) -> str | None:
+        """To a compiled copy, whatever the model does."""
+        if self.device.type != "cpu":
+            return "a device other than the CPU"
+        return None if len(self.space.free) else "that no variable is real"
+
+    def elements(self, x: Tensor, parameters: Tensor) -> Array:
+        """(E, n): every number that the model receives."""
+        if self.space.tables:
+            x = torch.cat([value.reshape(x.shape[1], -1).T for value in self.space.decode(x).values()])
+        return np.concatenate([x.numpy(), parameters.numpy()])
+
     @cached_property
     def _uploads(self) -> Uploads:
         return Uploads(self.device)
@@ -30,17 +48,17 @@ class Caller:
         """Copies, since a model may write to its arguments."""
         inputs = self.space.decode(x.clone()) | self.parameter_space.decode(parameters.clone())
         if strain is not None:
-            for name in self._strained:
+            for name in self.strained:
                 value, rows = inputs[name], strain[self.space.slices[name]].T
                 inputs[name] = (value.reshape(*rows.shape, -1) * (1 + rows[..., None])).view_as(value)
         return inputs
 
     def strain(self, x: Tensor) -> Tensor | None:
         """Zeros like `x`, if a limit of 0 may need them: the derivative by each is a discrete variable's term."""
-        return torch.zeros_like(x, requires_grad=True) if self._strained else None
+        return torch.zeros_like(x, requires_grad=True) if self.strained else None
 
     @cached_property
-    def _strained(self) -> list[str]:
+    def strained(self) -> list[str]:
         ends = [end for pair in self.problem.limits.values() for end in pair if isinstance(end, np.ndarray)]
         return self.space.numbered if any((end == 0).any() for end in ends) else []
 
@@ -72,8 +90,8 @@ def _checked(name: str, value: Any, rows: int, shape: Any) -> Tensor:
         )
     if shape is not None and rows == 1 and value.numel() == math.prod(shape):
         return value.reshape(1, *shape)  # after squeeze()
-    if shape is not None or value.ndim not in (1, 2) or value.shape[0] != rows:
-        expected = f"({rows},) or ({rows}, k)" if shape is None else (rows, *shape)
+    if shape is not None or not value.ndim or value.shape[0] != rows:
+        expected = f"({rows},) or ({rows}, …)" if shape is None else (rows, *shape)
         raise ValueError(
             f"the model's output {name!r} must have shape {expected}, one row for each design, but has shape "
             f"{tuple(value.shape)}. Keep the first axis: write x[:, 0] and x.sum(-1), not x[0] and x.sum()"

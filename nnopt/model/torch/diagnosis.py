@@ -44,7 +44,7 @@ def check_gradients(
     """Compares derivatives with differences along one direction, where both differences agree."""
     space, limits = model.space, model.facts.limits
     step = torch.zeros_like(x)
-    step[space.free] = STEP * (0.5 + noise(leaf.shape, 1, x.device)) * space.stretch(x)[space.free]
+    step[space.free] = STEP * (0.5 + noise(leaf.shape, 1, x.device)) * space.extent(x)[space.free]
     ahead, behind = (
         limits.judge(model.values((x + side * step)[:, at], parameters[:, at]).detach()).functions for side in (1, -1)
     )

@@ -24,6 +24,13 @@ VERBATIM = {"to", "type_as", "float", "cpu", "__get__", "__set__", "__setitem__"
 # Functions that leave a constant where it is: they read it on the host, only ask about it, or write to it.
 STATIONARY = {*ESCAPES, *VERBATIM, "shape", "size", "dim", "ndim", "__len__", "dtype", "device"} - {"to", "type_as"}
 
+# Functions that give one new float64 tensor from float64 tensors and numbers, and that a guard has nothing to add to.
+ORDINARY = "add sub mul div truediv pow neg abs sqrt square exp log sin cos tanh sum matmul maximum minimum clone"
+
+
+def is_ordinary(name: str) -> bool:
+    return any(name in (plain, f"__{plain}__", f"__r{plain}__") for plain in ORDINARY.split())
+
 
 def function_name(function: Any) -> str:
     name: str = getattr(function, "__name__", "")

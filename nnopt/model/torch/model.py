@@ -1,63 +1,43 @@
-"""A torch function as a `Model`: called in pieces of bounded memory, with derivatives if asked."""
+"""A torch function as a `Model`: called in pieces of bounded memory, with derivatives from its copy or by autograd."""
 
-import math
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from nnopt.model.interface import Calls, Facts, Health, Reading, Request
+from nnopt.model.compiled.copy import Copy, Slopes
+from nnopt.model.compiled.graph import Untraceable
+from nnopt.model.interface import Calls, Compiled, Facts, Health, Reading, Request, Route
 from nnopt.model.torch.autodiff import differentiate, row_by_row
 from nnopt.model.torch.caller import Caller
-from nnopt.model.torch.tracing import MAX_VARIABLES, Compiled, Recorder, input_elements
-from nnopt.problem.batches import columns, finite
+from nnopt.model.torch.compiling import Known, compile_copy, recall
+from nnopt.problem.batches import columns, finite, take
+from nnopt.problem.checks import Array
 from nnopt.problem.devices import PIECE
-from nnopt.problem.limits import Limits, Shapes
 from nnopt.problem.verdict import in_question, terms_of, undecided
 
-
-class Formula:
-    """The model's derivatives as a flat program, if one recording of it yields them. That is tried once in a run."""
-
-    def __init__(self, caller: Caller) -> None:
-        self.compiled: Compiled | None = None
-        self._caller, self._tried = caller, len(caller.space.free) > MAX_VARIABLES
-
-    def record(self, inputs: dict[str, Tensor], shapes: Shapes | None) -> tuple[Recorder | None, dict[str, Tensor]]:
-        """Calls the model, following its operations if that is yet to be tried."""
-        if self._tried:
-            return None, self._caller(inputs, shapes)
-        recorder = Recorder()
-        recorder.watch(inputs)
-        with recorder:
-            return recorder, self._caller(inputs, shapes)
-
-    def compile(self, recorder: Recorder | None, named: dict[str, Tensor], limits: Limits) -> None:
-        if recorder is None:
-            return
-        space = self._caller.space
-        # A Choice of rows gives the model more numbers than it has codes.
-        codes = [
-            code
-            for name, rows in space.slices.items()
-            for code in np.resize(range(rows.start, rows.stop), math.prod(named[name].shape[1:])).tolist()
-        ]
-        free = tuple(codes.index(code) for code in space.free.tolist())
-        self.compiled, self._tried = recorder.compile(named, limits, free), True
+T = TypeVar("T")
 
 
 class TorchModel:
     calls, health = Calls(), Health()
 
-    def __init__(self, caller: Caller, facts: Facts, formula: Formula | None = None) -> None:
+    def __init__(self, caller: Caller, facts: Facts, known: Known | None = None) -> None:
+        """Without what a probe has made `known`, the model is recorded when its derivatives are first needed."""
         self.problem, self.device, self.space = caller.problem, caller.device, caller.space
-        self.caller, self.facts, self.formula = caller, facts, formula or Formula(caller)
+        self.caller, self.facts, self._known, self._path = caller, facts, known, "calls"
+        if known is None and (obstacle := caller.obstacle):
+            self._known = Known(None, facts.limits, obstacle=obstacle)
+
+    @property
+    def route(self) -> Route:
+        return Route(self._path, self._known.obstacle if self._known and len(self.space.free) else None)
 
     @property
     def needs_autograd(self) -> bool:
-        return self.formula.compiled is None
+        return self._known is not None and self._known.copy is None
 
     def evaluate(self, request: Request, terms: bool = False) -> Reading:
         _charge(request, passes=0)
@@ -67,10 +47,56 @@ class TorchModel:
 
     def expand(self, request: Request, weights: Tensor | None) -> list[Tensor]:
         _charge(request, passes=1 if weights is None else 2)
-        return self._expand(request.x, request.parameters, weights)
+        x, parameters = request.x, request.parameters
+        if weights is None and (slopes := self._from_copy(lambda copy: copy.slopes)):
+            self._path = "compiled"
+            return [self.values(x, parameters), self._dense(slopes, x, parameters)]
+        self._path = "autograd"
+        with torch.inference_mode(False):
+            return self._expand(x, parameters, None if weights is None else weights.clone())
+
+    def prepare(self, request: Request) -> None:
+        if self._known is not None or not request.budget.ask(owner := request.owner_of_first).all():
+            return
+        request.budget.charge(owner, torch.ones_like(owner))
+        x, parameters, limits = request.x[:, :1], request.parameters[:, :1], self.facts.limits
+        with torch.inference_mode(False):
+            inputs = self.caller.inputs(x.clone().requires_grad_(), parameters)
+            with self.caller.recorder(inputs) as recorder:
+                outputs = self.caller(inputs, limits.outputs)
+            known, values = recall(self.caller, recorder, outputs), limits.stack(inputs | outputs).detach()
+            compile_copy(known, self.caller, x, parameters, values, limits.typical)
+        self._known = known
+
+    def compiled(self, x: Tensor, parameters: Tensor) -> Compiled | None:
+        def pose(copy: Copy) -> Compiled:
+            elements = self.caller.elements(x, parameters)
+            return Compiled(copy, copy.posed(elements), elements)
+
+        compiled = self._from_copy(pose)
+        self._path = "compiled" if compiled else self._path
+        return compiled
+
+    def distrust(self) -> None:
+        self._known = Known(None, self.facts.limits, obstacle="a model that changed while it was being solved")
 
     def vouch(self, request: Request) -> None:
         """Every value has come from the function itself."""
+
+    def _from_copy(self, part: Callable[[Copy], T]) -> T | None:
+        if self._known and self._known.copy:
+            try:
+                return part(self._known.copy)
+            except Untraceable as obstacle:
+                self._known.give_up(str(obstacle))
+        return None
+
+    def _dense(self, slopes: Slopes, x: Tensor, parameters: Tensor) -> Tensor:
+        """The Jacobian that `expand` gives."""
+        limits, space = self.facts.limits, self.space
+        jacobian = x.new_zeros(1 + limits.count, space.size, x.shape[1])
+        jacobian.numpy()[slopes.rows, slopes.codes] = slopes.entries(self.caller.elements(x, parameters))
+        return jacobian[: 1 + limits.nonlinear, slice(None) if len(space.free) == space.size else space.free]
 
     def values(self, x: Tensor, parameters: Tensor) -> Tensor:
         if x.shape[1] > (size := self._piece()):
@@ -87,26 +113,48 @@ class TorchModel:
     def measured(self, x: Tensor, parameters: Tensor) -> Reading:
         """`values`, and from the same call the terms that a verdict on limits near zero needs."""
         real = self.space.real
+        if slopes := self.sparse_slopes():
+            values = self.values(x, parameters)
+            return Reading(values, terms=self.copied_terms(slopes, values, x, parameters))
         if x.shape[1] > (size := self._piece(max(1, min(len(real), self.facts.limits.count)))):
-            values, _, terms = zip(*(self.measured(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))))
-            return Reading(torch.cat(values, 1), terms=torch.cat(terms, 1))
+            parts, _, terms = zip(*(self.measured(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))))
+            return Reading(torch.cat(parts, 1), terms=torch.cat(terms, 1))
         with torch.inference_mode(False), torch.enable_grad():
             leaf, strain = x[real].requires_grad_(), self.caller.strain(x)
             found = self.call(x.clone().index_copy(0, real, leaf), parameters, strain)
             return Reading(found.detach(), terms=self.terms(found, x, leaf, strain))
 
+    def sparse_slopes(self) -> Slopes | None:
+        """If the copy's give all the terms, as they do unless a discrete variable has one."""
+        return None if self.caller.strained else self._from_copy(lambda copy: copy.slopes)
+
+    def _deciding(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The residuals; and the designs and the limits whose terms can decide a verdict."""
+        limits = self.facts.limits
+        found = limits.judge(values)
+        at = in_question(limits, found).nonzero()[:, 0]
+        open_ = undecided(limits, columns(found, at)) if len(at) else at.new_zeros(limits.count, 0, dtype=torch.bool)
+        return found.residuals, at[open_.any(0)], open_.any(1)
+
+    def copied_terms(self, slopes: Slopes, values: Tensor, x: Tensor, parameters: Tensor) -> Tensor:
+        residuals, at, wanted = self._deciding(values)
+        terms = torch.zeros_like(residuals)
+        if len(at):
+            kept: Array = (slopes.rows > 0) & wanted.numpy()[slopes.rows - 1]
+            rows, codes, x = torch.from_numpy(slopes.rows[kept] - 1), torch.from_numpy(slopes.codes[kept]), take(x, at)
+            entries = torch.from_numpy(slopes.entries(self.caller.elements(x, take(parameters, at)))[kept])
+            terms[:, at] = terms_of(self.facts.limits, self.space, take(residuals, at), entries, x, codes, rows)
+        return terms
+
     def terms(self, values: Tensor, x: Tensor, leaf: Tensor, strain: Tensor | None) -> Tensor:
         """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""
-        limits = self.facts.limits
-        found = limits.judge(values.detach())
-        at = in_question(limits, found).nonzero()[:, 0]
-        rows = undecided(limits, columns(found, at)).any(1).nonzero()[:, 0] if len(at) else at
-        if not len(rows) or not self.facts.derivatives:
+        limits, (found, _, wanted) = self.facts.limits, self._deciding(values.detach())
+        if not len(rows := wanted.nonzero()[:, 0]) or not self.facts.derivatives:
             return x.new_zeros(limits.count, x.shape[1])
         residuals, jacobian = limits.measure(values)[0][rows], x.new_zeros(limits.count, *leaf.shape)
         if len(leaf):
             jacobian[rows] = self.jacobian(residuals, leaf)
-        terms = terms_of(limits, self.space, found.residuals, jacobian, x, self.space.real)
+        terms = terms_of(limits, self.space, found, jacobian, x, self.space.real)
         if strain is not None:
             with suppress(RuntimeError):  # such as n // 2, which has no derivative
                 terms[rows] += finite(row_by_row(residuals, strain)).abs().sum(1)
@@ -123,34 +171,27 @@ class TorchModel:
         return max(1, PIECE[self.device.type] // (self.facts.footprint * passes))
 
     def _expand(self, x: Tensor, parameters: Tensor, weights: Tensor | None) -> list[Tensor]:
-        facts, limits, free, formula = self.facts, self.facts.limits, self.space.free, self.formula
+        facts, limits, free = self.facts, self.facts.limits, self.space.free
         passes = min(len(free), 1 + limits.nonlinear) if weights is None or facts.separable else len(free)
-        if x.shape[1] > (size := self._piece(1 if formula.compiled else passes)):
+        if x.shape[1] > (size := self._piece(passes)):
             parts = [
                 self._expand(x[:, at], parameters[:, at], None if weights is None else weights[:, at])
                 for at in (slice(first, first + size) for first in range(0, x.shape[1], size))
             ]
             return [torch.cat(pieces, -1) for pieces in zip(*parts)]
-        with torch.set_grad_enabled(not formula.compiled):
-            leaf = x if formula.compiled else x[free].requires_grad_()
-            inputs = self.caller.inputs(x if formula.compiled else x.index_copy(0, free, leaf), parameters)
+        with torch.enable_grad():
+            leaf = x[free].requires_grad_()
+            inputs = self.caller.inputs(x.clone().index_copy(0, free, leaf), parameters)
             with self._guard():
-                recorder, outputs = formula.record(inputs, limits.outputs)
-            formula.compile(recorder, inputs | outputs, limits)
+                outputs = self.caller(inputs, limits.outputs)
             # The Jacobian of linear outputs is already known.
             values = limits.stack(inputs | outputs | {name: outputs[name].detach() for name in limits.only_linear})
-            if not formula.compiled:
-                functions = limits.nonlinear_functions(values)
-                if weights is None:
-                    return [values.detach(), self.jacobian(functions, leaf)]
-                jacobian, hessian = differentiate(functions, leaf, weights, facts.separable)
-                assert hessian is not None
-                return [values.detach(), jacobian, hessian]
-        elements, shape = input_elements(inputs), (-1, len(free), x.shape[1])
-        if weights is None:
-            return [values.detach(), formula.compiled.first_order(elements).view(shape)]
-        both = formula.compiled.second_order([*elements, *weights]).view(shape)
-        return [values.detach(), both[: len(weights)], both[len(weights) :]]
+            functions = limits.nonlinear_functions(values)
+            if weights is None:
+                return [values.detach(), self.jacobian(functions, leaf)]
+            jacobian, hessian = differentiate(functions, leaf, weights, facts.separable)
+            assert hessian is not None
+            return [values.detach(), jacobian, hessian]
 
 
 def _charge(request: Request, passes: int) -> None:

@@ -61,5 +61,5 @@ def find_plane(training: Training, labels: Labels) -> Tensor | None:
     terms = (slopes.abs() @ x.abs() + offsets.abs()).amax(1, keepdim=True)
     if not ((fitted @ basis - offsets).abs() <= FLAT * terms).all():
         return None
-    inverse: Tensor = space.width * torch.linalg.pinv(slopes * space.width.T)
+    inverse: Tensor = space.span * torch.linalg.pinv(slopes * space.span.T)
     return torch.cat([torch.eye(space.size, dtype=x.dtype, device=x.device) - inverse @ slopes, -inverse @ fitted], 1)

@@ -33,7 +33,7 @@ OUTLIER = 30  # a gradient longer than this many times the mean is clipped, lest
 class DirectLoss:
     def __init__(self, labeler: Labeler, heads: Heads, labels: Labels) -> None:
         model = labeler.model
-        self.labeler, self.heads, self.space = labeler, heads, model.problem.spaces(model.device)[0]
+        self.labeler, self.heads, self.space = labeler, heads, model.space
         self.limits = limits = model.facts.limits
         found = limits.judge(labels.values)
         self.sizes = (median(found.scale, 1) + limits.typical[limits.value_rows])[:, None]  # (M, 1)

@@ -6,7 +6,7 @@ from torch import Tensor
 from nnopt.engine.driver import Job
 from nnopt.engine.loop import Steps
 from nnopt.engine.search import Search
-from nnopt.nlp.program import COLD
+from nnopt.nlp.batch import COLD
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.multi_head.heads import Heads
 from nnopt.prediction.online import Query

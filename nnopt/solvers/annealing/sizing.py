@@ -31,7 +31,7 @@ FEWEST_DISCRETE_STEPS, MOST_STEPS, DISCRETE_STEPS_PER_VARIABLE, GUIDED_STEPS_PER
 
 def chains_and_proposals(model: Model, budget: float, chains: int | None, proposals: int | None) -> tuple[int, int]:
     """With those that the user has set."""
-    space = model.problem.spaces(model.device)[0]
+    space = model.space
     if len(space.free):
         step, each = REAL, PROPOSALS
     elif space.permutations:

@@ -14,6 +14,7 @@ from nnopt.problem.batches import finite, take
 from nnopt.problem.ranking import is_feasible
 
 STEPS = 3
+LARGEST = 2**18  # elements of the Jacobian, beyond which its pseudoinverse costs more than a descent
 # A variable within this share of its reach from 0 may be meant to be 0, which no relative change can make it.
 VANISHING = 1e-6
 INWARD = 1e-14  # of an inequality's terms
@@ -24,6 +25,8 @@ DEPENDENT = 1e-10  # the singular value below which limits repeat one another
 def mend(search: Search, x: Tensor, owner: Tensor, key: Tensor) -> Steps[None]:
     """For designs (D, n) at which descents converged with these keys, where the search kept nothing as good."""
     space = search.space
+    if len(space.free) * search.limits.count > LARGEST:
+        return
 
     def lost() -> Tensor:
         best = search.incumbent.key[owner]

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nnopt.engine.loop import Steps
 from nnopt.engine.search import Search
-from nnopt.nlp.program import COLD
+from nnopt.nlp.batch import COLD
 from nnopt.problem.batches import take
 from nnopt.problem.devices import PIECE
 from nnopt.solvers.annealing.moves import Moves

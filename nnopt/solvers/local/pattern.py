@@ -41,7 +41,7 @@ def pattern_search(search: Search, owner: Tensor) -> Steps[None]:
             chosen = (torch.arange(min(size, count), device=owner.device) + turn // AXES_EVERY * count) % size
             directions[:, : len(chosen)] = axes[:, chosen, None] * basis.square().sum(1).sqrt()[:, None]
         directions = torch.cat([directions, -directions], 1)
-        steps = directions * (mesh * space.stretch(x)[free])[:, None]
+        steps = directions * (mesh * space.extent(x)[free])[:, None]
         polls = x[:, None].repeat(1, 2 * count, 1).index_add_(0, free, steps).flatten(1).clamp(space.low, space.high)
         key, best = search.evaluate_codes(polls, owner.repeat(2 * count)).key.view(2 * count, -1).min(0)
 

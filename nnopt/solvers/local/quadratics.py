@@ -8,15 +8,17 @@ Optimization, section 6.2): B ← B + r rᵀ / rᵀd, where r is the change in t
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnopt.engine.loop import Pause, Steps
-from nnopt.nlp.program import COLD, Expansion, Outcome, Structure
-from nnopt.nlp.restoration import minimize_or_restore
-from nnopt.problem.batches import columns, finite, take
+from nnopt.engine.programs import stacked
+from nnopt.nlp.batch import COLD, Outcome, Programs, minimize
+from nnopt.nlp.structure import dense
+from nnopt.problem.batches import columns, finite, on_host, take
+from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits
-from nnopt.problem.ranking import Evaluation, key_of
 from nnopt.problem.space import Space
 
 # An update is skipped if rᵀd is below this share of |r| |d|, since it would be nearly singular, or if the step is
@@ -52,38 +54,33 @@ class Quadratics(NamedTuple):
 
 def best_step(
     space: Space, limits: Limits, models: Quadratics, functions: Tensor, scale: Tensor
-) -> Steps[tuple[Tensor, Outcome]]:
-    """For models whose values at the center are `functions` (K, n). The trust region is mapped onto the unit box."""
-    position = ((models.x - space.low) / space.width)[space.free]
+) -> Steps[tuple[Tensor, Tensor, Tensor]]:
+    """For models whose values at the center are `functions` (K, n). The trust region is mapped onto the unit box.
+
+    Returns the steps, their multipliers, and where the models have no feasible point.
+    """
+    position, room = (((models.x - end) / space.span)[space.free] for end in (space.low, space.high))
     low = (-position).maximum(-models.radius)
-    span = (1 - position).minimum(models.radius) - low
-    sides = limits.equality[:, 0].long().argsort(descending=True, stable=True)  # equalities first
-    with_objective = torch.cat([sides.new_zeros(1), 1 + sides])
+    span = (-room).minimum(models.radius) - low
 
-    def expand(point: Tensor, programs: Tensor, weights: Tensor | None) -> Expansion:
-        part, stretch = columns(models, programs), take(span, programs)
-        step = take(low, programs) + point * stretch
-        there, own_scale = take(functions, programs) + part.change(step), take(scale, programs)
-        violation = worst_excess(limits, there, own_scale)
-        key = key_of(there[0], violation, limits.tolerance)
-        found = Evaluation(there, there[0], there[1 + sides], own_scale[sides], violation, key)
-        curvatures = part.curvatures[with_objective]
-        jacobian = (part.gradients[with_objective] + (curvatures * step).sum(2)) * stretch
-        if weights is None:
-            return Expansion(found, jacobian)
-        return Expansion(found, jacobian, (curvatures * weights[:, None, None]).sum(0) * stretch * stretch[:, None])
+    def feed(point: Array, programs: Array, weights: Array) -> Array:
+        unit, at, factors = (torch.from_numpy(part).to(low.device) for part in (point, programs, weights))
+        part, stretch = columns(models, at), take(span, at)
+        step = take(low, at) + unit * stretch
+        there = take(functions, at) + part.change(step)
+        jacobian = (part.gradients + (part.curvatures * step).sum(2)) * stretch
+        hessian = (part.curvatures * factors[:, None, None]).sum(0) * stretch * stretch[:, None]
+        return stacked(there[0], there[1:], take(scale, at), jacobian, hessian)
 
-    zeros = torch.zeros_like(low[:, :1])
-    equalities = limits.equalities + limits.linear_equalities
-    structure = Structure(zeros, zeros + 1, equalities, limits.count, limits.spread, limits.tolerance)
-    iterations = minimize_or_restore(structure, expand, -low / span, COLD)
-    while True:
-        try:
-            next(iterations)
-        except StopIteration as finished:
-            solved: Outcome = finished.value
-            return low + solved.x * span, solved._replace(multipliers=solved.multipliers[sides.argsort()])
+    ones, equality = np.ones(len(low)), on_host(limits.equality[:, 0])
+    structure = dense(0 * ones, ones, ones, equality, np.zeros(limits.count), diagonal=False)
+    solved = Outcome(on_host(-low / span), np.zeros((limits.count, low.shape[1])))
+    for _ in minimize(Programs(structure, limits.tolerance, limits.spread, feed=feed), solved, COLD):
         yield Pause.PAUSE
+    stuck = ~solved.converged & (solved.violation > 0)
+    reached = np.where(stuck, solved.x, solved.best)
+    unit, multipliers, unmet = (torch.from_numpy(part).to(low.device) for part in (reached, solved.multipliers, stuck))
+    return low + unit * span, multipliers, unmet
 
 
 def worst_excess(limits: Limits, functions: Tensor, scale: Tensor) -> Tensor:

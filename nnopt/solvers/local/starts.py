@@ -18,12 +18,18 @@ RUGGED_FROM = 2  # rounds: two that disagree are the sign of a rugged landscape
 
 
 def latin_hypercube(space: Space, count: int, turn: int, random: Streams) -> Tensor:
-    """(D, count, N). A wide range is sampled evenly and by its logarithm in turn."""
+    """(D, count, N). Every other point samples a wide range by its logarithm, and a vast one as if it were open."""
     unit = (random.uniform(space.size, count).argsort(1) + random.uniform(space.size, count)) / count
     x = space.from_unit(unit.flatten(1)).view(space.size, count, -1)
     if space.any_wide:
-        even = torch.addcmul(space.low[..., None], unit, space.width[..., None]).minimum(space.high[..., None])
+        even = torch.addcmul(space.low[..., None], unit, space.span[..., None]).minimum(space.high[..., None])
         x[:, turn % 2 :: 2] = torch.where(space.wide[..., None], even, x)[:, turn % 2 :: 2]
+    if space.any_vast:
+        x[:, turn % 2 :: 2] = (
+            space.near_nominal(unit.flatten(1))
+            .view_as(x)[:, turn % 2 :: 2]
+            .where(space.vast[..., None], x[:, turn % 2 :: 2])
+        )
     return x
 
 

@@ -51,7 +51,7 @@ def guided_move(limits: Limits, found: Evaluation, jacobian: Tensor, unit: Tenso
     wish = (MOMENTUM * last_step * better - rate * normalized(jacobian[0])) * feasible
     residuals, scale = found.residuals.nan_to_num(nan=0.0), found.scale.nan_to_num(nan=0.0)  # of undefined designs
     inward = (OVERSHOOT * residuals.clamp(min=0) + CLEARANCE * scale) * ~limits.equality
-    move = project(wish, residuals + inward, jacobian[1:], limits.equality, unit)
+    move = project(wish, residuals + inward, jacobian[1:], limits.equality, -unit, 1 - unit)
     move = move * (LONGEST_MOVE / move.abs().amax(0)).clamp(max=1)
 
     gained = feasible & (found.objective < pace.objective - GAIN * found.objective.abs())

@@ -98,7 +98,7 @@ class Policy:
                 )
 
     def population(self, model: Model, budget: float) -> int:
-        work = model.problem.spaces(model.device)[0].size * model.facts.footprint
+        work = model.space.size * model.facts.footprint
         most = 1 if model.calls.costly else NETWORKS
         return self.networks or int(max(1, min(most, budget / STEPS, STEP_WORK / work)))
 

@@ -1,0 +1,2 @@
+_target_: nnopt.catalog.power_flow
+path: null

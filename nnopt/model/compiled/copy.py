@@ -1,0 +1,200 @@
+"""`Copy`: a torch model's values, sparse derivatives and program, as tapes. Each is built when it is first needed."""
+
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from nnopt.model.compiled.derivatives import Derivatives
+from nnopt.model.compiled.graph import ZERO, Graph, Node
+from nnopt.model.compiled.kinks import EITHER, Restated, restate, signs_of
+from nnopt.model.compiled.lowering import Trace
+from nnopt.model.compiled.scheduling import schedule
+from nnopt.native import tape as op
+from nnopt.native.tape import Function
+from nnopt.nlp.structure import Structure
+from nnopt.problem.checks import Array
+from nnopt.problem.limits import Limits, Side
+from nnopt.problem.space import Space
+
+# Beyond this many nodes, products of whole tensors are faster than a tape: as in a large network, or a dense Hessian.
+NODES, NODES_PER_VARIABLE = 500_000, 600
+VALUES_SHARE = 1 / 4  # of those, that the values alone may take
+# Values agree within this share of their own and their typical size, and this share of the design's largest number.
+AGREEMENT, ROUNDING = 1e-6, 1e-10
+ROUGH = {op.ABS, op.MAX, op.MIN, op.GT, op.GE, op.EQ, op.FLOOR, op.ROUND}
+
+
+def node_limit(space: Space) -> int:
+    return NODES + NODES_PER_VARIABLE * len(space.free)
+
+
+class Statement(NamedTuple):
+    """All that a copy is made from. *Elements* are the numbers that the model receives: variables, then parameters."""
+
+    nodes: tuple[Node, ...]
+    constants: tuple[tuple[int, float], ...]
+    limit: int
+    values: tuple[int, ...]  # nodes, as `Limits` stacks them
+    objective: tuple[int, float]  # its row and sign
+    sides: tuple[Side, ...]
+    unjudged: tuple[int, ...]  # rows
+    absolute: tuple[float, ...]
+    signs: tuple[int, ...]  # that each element may have
+    real: tuple[tuple[int, int], ...]  # the element and the code of each real variable
+    free: tuple[tuple[int, float, float, float], ...]  # the element, bounds and least size of each free one
+
+
+class Slopes(NamedTuple):
+    """The Jacobian of the objective and the residuals, by the real variables."""
+
+    rows: Array
+    codes: Array
+    entries: Function  # of the elements
+
+
+class Posed(NamedTuple):
+    """The problem as a program. Its first variables are the free ones, and its first limits the problem's own."""
+
+    structure: Structure
+    free: Array  # elements
+    others: Array  # the elements that its tape takes besides
+    kinks: Function | None  # of the elements: the values of any further variables
+
+    def start(self, elements: Array) -> Array:
+        return elements[self.free] if self.kinks is None else np.vstack([elements[self.free], self.kinks(elements)])
+
+
+def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space) -> "Copy":
+    """Equal problems share one, so that stating a problem again costs no new derivatives."""
+    elements, signs = dict[int, int](), list[int]()
+    for part in (space, parameter_space):
+        for name, variable in part.variables.items():
+            if part is space:
+                elements |= dict(enumerate(range(len(signs), len(signs) + len(variable.low)), part.slices[name].start))
+            ranges = [(-1.0, 1.0)] * len(trace.named[name]) if name in part.tables else zip(variable.low, variable.high)
+            signs += [int(signs_of(low, high)) or EITHER for low, high in ranges]
+    free = space.free.tolist()
+    return _copy(
+        Statement(
+            nodes=tuple(trace.graph.nodes),
+            constants=tuple(trace.graph.constants.items()),
+            limit=node_limit(space),
+            values=tuple(node for name in limits.shapes for node in trace.named[name]),
+            objective=(limits.objective_row, limits.problem.sign),
+            sides=tuple(limits.sides),
+            unjudged=tuple(limits.unjudged.tolist()),
+            absolute=tuple((limits.absolute[:, 0] / limits.tolerance).tolist()),
+            signs=tuple(signs),
+            real=tuple((elements[code], code) for code in space.real.tolist()),
+            free=tuple(zip([elements[code] for code in free], *(part.tolist() for part in space.free_bounds))),
+        )
+    )
+
+
+class Copy:
+    """Building a part may raise `Untraceable`, if it turns out too large."""
+
+    def __init__(self, statement: Statement) -> None:
+        self._statement, self._posed = statement, dict[bool, Posed]()
+        self.smooth = not any(node[0] in ROUGH for node in statement.nodes)
+        self._signs = np.array(statement.signs)[:, None]
+
+    def _graph(self) -> tuple[Graph, list[int], list[int]]:
+        """A graph to add to, its elements, and its objective and residuals."""
+        stated = self._statement
+        graph, values = Graph(stated.limit, stated.nodes, stated.constants), stated.values
+        functions = [graph.scale(values[stated.objective[0]], stated.objective[1])]
+        for side in stated.sides:
+            end = graph.constant(side.constant) if side.end is None else values[side.end]
+            functions.append(graph.scale(graph.sub(values[side.value], end), side.sign))
+        return graph, [graph.input(i) for i in range(len(stated.signs))], functions
+
+    @cached_property
+    def values(self) -> Function:
+        graph, elements, _ = self._graph()
+        return Function(schedule(graph, elements, self._statement.values))
+
+    def agrees(self, elements: Array, values: Array, typical: Array) -> Array:
+        """For each design, whether the model's own `values` (V, n) are the copy's, wherever they are finite."""
+        with np.errstate(invalid="ignore", over="ignore"):
+            sizes, finite = np.abs(values), np.isfinite(values)
+            largest = np.maximum(sizes.max(0, initial=0, where=finite), np.abs(elements).max(0))
+            close = (
+                np.abs(self.values(elements) - values) <= AGREEMENT * (sizes + typical[:, None]) + ROUNDING * largest
+            )
+        return (close | ~finite).all(0)  # type: ignore[no-any-return]
+
+    @cached_property
+    def slopes(self) -> Slopes:
+        (graph, elements, functions), real = self._graph(), self._statement.real
+        pattern, entries = _jacobian(
+            Derivatives(graph, functions, [elements[element] for element, _ in real]), functions
+        )
+        codes = np.array([code for _, code in real], np.int64)[pattern[1]]
+        return Slopes(pattern[0], codes, Function(schedule(graph, elements, entries)))
+
+    def posed(self, elements: Array) -> Posed:
+        """With its kinks restated, unless that rests on the sign of a parameter which has left its range."""
+        posed = self.pose(restating=True)
+        if posed.kinks is None or not ((signs_of(elements, elements) & ~self._signs).any()):  # type: ignore[arg-type]
+            return posed
+        return self.pose(restating=False)
+
+    def pose(self, restating: bool) -> Posed:
+        if restating not in self._posed:
+            self._posed[restating] = self._program(restating)
+        return self._posed[restating]
+
+    def _program(self, restating: bool) -> Posed:
+        stated, (graph, elements, functions) = self._statement, self._graph()
+        free, low, high, least = np.array(stated.free).T
+        variables, equality = [elements[int(element)] for element in free], [side.equality for side in stated.sides]
+        restated = Restated(functions, [], [], [])
+        if restating:
+            restated = restate(graph, functions, [False, *equality], stated.signs, variables)
+        functions, variables, added = (
+            restated.functions,
+            variables + restated.variables,
+            len(restated.functions) - len(functions),
+        )
+        weights = [graph.input(len(elements) + len(variables) + i) for i in range(len(functions))]
+        derivatives = Derivatives(graph, functions, variables)
+        pattern, slopes = _jacobian(derivatives, functions)
+        hessian = derivatives.hessian(weights)
+
+        # An output that no limit looks at makes a design undefined if it is not finite, since 0 times that is NaN.
+        objective = graph.sum(
+            [functions[0], *(graph.node(op.MUL, ZERO, stated.values[row]) for row in stated.unjudged)]
+        )
+        ends = [graph.constant(side.constant) if side.end is None else stated.values[side.end] for side in stated.sides]
+        outputs = [objective, *functions[1:], *ends, *[ZERO] * added, *slopes, *hessian.values()]
+        uses, taken = graph.uses(outputs), {*variables, *weights}
+        others = [i for i, node in enumerate(elements) if uses[node] and node not in taken]
+        new_low, new_high = np.reshape(restated.bounds, (-1, 2)).T
+        structure = Structure(
+            low=np.append(low, new_low),
+            high=np.append(high, new_high),
+            least=np.append(least, np.ones(len(new_low))),
+            equality=np.array(equality + [False] * added, bool),
+            absolute=np.append(stated.absolute, np.zeros(added)),
+            relaxable=np.arange(len(functions) - 1) < len(equality),
+            jacobian=pattern,
+            hessian=np.array(list(hessian), np.int64).reshape(-1, 2).T,
+            tape=schedule(graph, [*variables, *weights, *(elements[i] for i in others)], outputs),
+        )
+        kinks = Function(schedule(graph, elements, restated.kinks)) if restated.kinks else None
+        return Posed(structure, free.astype(np.int64), np.array(others, np.int64), kinks)
+
+
+_copy = lru_cache(maxsize=8)(Copy)
+
+
+def _jacobian(derivatives: Derivatives, functions: list[int]) -> tuple[Array, list[int]]:
+    """Its pattern (2, entries), and its entries."""
+    cells = {
+        (row, column): node
+        for row, f in enumerate(functions)
+        for column, node in sorted(derivatives.gradient(f).items())
+    }
+    return np.array(list(cells), np.int64).reshape(-1, 2).T, list(cells.values())

@@ -1,0 +1,193 @@
+"""Sparse first and second derivatives of a graph, as more nodes of that graph.
+
+Gradients go forward, as sparse vectors. One backward sweep gives each node v its adjoint v̄, the derivative of the
+weighted sum of the functions by v. Only nonlinear operations v = φ(a, b) then add to the Hessian of that sum,
+
+    H = Σ v̄ (φ_aa ∇a ∇aᵀ + φ_ab (∇a ∇bᵀ + ∇b ∇aᵀ) + φ_bb ∇b ∇bᵀ)
+
+(Griewank and Walther, Evaluating Derivatives, 2008). What is linear comes out as constants, and what is zero is absent.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from nnopt.model.compiled.graph import ONE, ZERO, Graph
+from nnopt.native import tape as op
+
+Sparse = dict[int, int]  # nodes by position
+BRANCHES = {op.WHERE, op.MAX, op.MIN}
+
+
+def _inverse_root(g: Graph, a: int, sign: float) -> int:
+    """1 / √(1 ± a²)."""
+    return g.div(ONE, g.node(op.SQRT, g.shift(g.scale(g.mul(a, a), sign), 1)))
+
+
+def _bell(g: Graph, a: int) -> int:
+    return g.scale(g.node(op.EXP, g.neg(g.mul(a, a))), 2 / math.sqrt(math.pi))
+
+
+# For v = φ(a): φ′ from (g, a, v), and φ″ from (g, a, v, φ′).
+UNARY: dict[int, tuple[Callable[..., int], Callable[..., int]]] = {
+    op.SQRT: (lambda g, a, v: g.div(g.constant(0.5), v), lambda g, a, v, d: g.scale(g.div(d, a), -0.5)),
+    op.ABS: (lambda g, a, v: g.sub(g.node(op.GT, a, ZERO), g.node(op.GT, ZERO, a)), lambda g, a, v, d: ZERO),
+    op.EXP: (lambda g, a, v: v, lambda g, a, v, d: v),
+    op.EXPM1: (lambda g, a, v: g.shift(v, 1), lambda g, a, v, d: d),
+    op.LOG: (lambda g, a, v: g.div(ONE, a), lambda g, a, v, d: g.neg(g.mul(d, d))),
+    op.LOG1P: (lambda g, a, v: g.div(ONE, g.shift(a, 1)), lambda g, a, v, d: g.neg(g.mul(d, d))),
+    op.SIN: (lambda g, a, v: g.node(op.COS, a), lambda g, a, v, d: g.neg(v)),
+    op.COS: (lambda g, a, v: g.neg(g.node(op.SIN, a)), lambda g, a, v, d: g.neg(v)),
+    op.TAN: (lambda g, a, v: g.shift(g.mul(v, v), 1), lambda g, a, v, d: g.scale(g.mul(v, d), 2)),
+    op.TANH: (lambda g, a, v: g.sub(ONE, g.mul(v, v)), lambda g, a, v, d: g.scale(g.mul(v, d), -2)),
+    op.SINH: (lambda g, a, v: g.node(op.COSH, a), lambda g, a, v, d: v),
+    op.COSH: (lambda g, a, v: g.node(op.SINH, a), lambda g, a, v, d: v),
+    op.ASIN: (lambda g, a, v: _inverse_root(g, a, -1), lambda g, a, v, d: g.mul(a, g.raised(d, 3))),
+    op.ACOS: (lambda g, a, v: g.neg(_inverse_root(g, a, -1)), lambda g, a, v, d: g.mul(a, g.raised(d, 3))),
+    op.ASINH: (lambda g, a, v: _inverse_root(g, a, 1), lambda g, a, v, d: g.neg(g.mul(a, g.raised(d, 3)))),
+    op.ERF: (lambda g, a, v: _bell(g, a), lambda g, a, v, d: g.scale(g.mul(a, d), -2)),
+    op.ERFC: (lambda g, a, v: g.neg(_bell(g, a)), lambda g, a, v, d: g.scale(g.mul(a, d), -2)),
+}
+
+
+def _partials(g: Graph, v: int) -> Sequence[tuple[int, int]]:
+    """Each operand of v, with the derivative of v by it. A step has none."""
+    kind, a, b, c = g.nodes[v]
+    if kind == op.ADD:
+        return (a, ONE), (b, ONE)
+    if kind == op.MUL:
+        return ((a, g.scale(a, 2)),) if a == b else ((a, b), (b, a))
+    if kind in UNARY:
+        return ((a, UNARY[kind][0](g, a, v)),)
+    if kind == op.DIV:
+        inverse = g.div(ONE, b)
+        return (a, inverse), (b, g.neg(g.mul(v, inverse)))
+    if kind == op.POW:
+        return (a, g.mul(b, g.power(a, g.shift(b, -1)))), (b, g.masked(v, g.node(op.LOG, a)))
+    if kind == op.ATAN2:
+        square = g.add(g.mul(a, a), g.mul(b, b))
+        return (a, g.div(b, square)), (b, g.neg(g.div(a, square)))
+    if kind == op.WHERE:
+        return (b, a), (c, g.sub(ONE, a))
+    if kind in BRANCHES:
+        first = g.node(op.GT, a, b) if kind == op.MAX else g.node(op.GT, b, a)
+        return (a, first), (b, g.sub(ONE, first))
+    return ()
+
+
+def _second_partials(g: Graph, v: int, partials: Sequence[tuple[int, int]]) -> Sequence[tuple[int, int, int]]:
+    """Operands (p, q) with a factor h, such that the second derivative of v is Σ h (∇p ∇qᵀ + ∇q ∇pᵀ)."""
+    kind, a, b, _ = g.nodes[v]
+    if kind == op.MUL:
+        return ((a, b, ONE),)
+    if kind in UNARY:
+        return ((a, a, g.scale(UNARY[kind][1](g, a, v, partials[0][1]), 0.5)),)
+    if kind not in (op.DIV, op.POW, op.ATAN2):
+        return ()
+    (_, by_a), (_, by_b) = partials
+    if kind == op.DIV:
+        return (a, b, g.neg(g.mul(by_a, by_a))), (b, b, g.neg(g.mul(by_b, by_a)))
+    if kind == op.ATAN2:
+        both = g.mul(by_a, by_b)
+        return (a, a, both), (a, b, g.sub(g.mul(by_b, by_b), g.mul(by_a, by_a))), (b, b, g.neg(both))
+    less, log = g.shift(b, -1), g.node(op.LOG, a)
+    return (
+        (a, a, g.masked(g.scale(g.mul(b, less), 0.5), g.power(a, g.shift(b, -2)))),
+        (a, b, g.masked(g.power(a, less), g.shift(g.mul(b, log), 1))),
+        (b, b, g.scale(g.masked(by_b, log), 0.5)),
+    )
+
+
+class Derivatives:
+    """Of `functions`, by the nodes in `variables`.
+
+    A gradient is held as a combination Σ factor · ∇base of a few *bases*, whose gradients are written out. A node
+    becomes a base only where that saves repeating a sum, so a chain of functions of one argument costs no vectors.
+    """
+
+    def __init__(self, graph: Graph, functions: Sequence[int], variables: Sequence[int]) -> None:
+        self._graph, self._functions, self._uses = graph, functions, graph.uses(functions)
+        used = [v for v, uses in enumerate(self._uses) if uses and graph.nodes[v][0] >= 0]
+        # A branch that is not taken may be infinite or NaN, and must still count for nothing.
+        self._times = graph.masked if any(graph.nodes[v][0] in BRANCHES for v in used) else graph.mul
+        self._written: dict[int, Sparse] = {node: {position: ONE} for position, node in enumerate(variables)}
+        self._combined: dict[int, Sparse] = {node: {node: ONE} for node in variables}
+        self._partials: dict[int, Sequence[tuple[int, int]]] = {}
+        for v in used:
+            _, a, b, c = graph.nodes[v]
+            if a in self._combined or b in self._combined or c in self._combined:
+                self._follow(v)
+
+    def _follow(self, v: int) -> None:
+        graph, combined = self._graph, self._combined
+        partials = _partials(graph, v)
+        moving = [(operand, slope) for operand, slope in partials if operand in combined]
+        if not moving:
+            return
+        self._partials[v] = partials
+        kind, a, b, _ = graph.nodes[v]
+        linear = kind == op.ADD or (kind == op.MUL and (a not in combined or b not in combined))
+        for operand, _ in moving:
+            if not linear or self._uses[operand] > 1:
+                self._base(operand)
+        total: Sparse = {}
+        for operand, slope in sorted(moving, key=lambda pair: -len(combined[pair[0]])):
+            terms = combined[operand]
+            if not total and slope == ONE and linear and self._uses[operand] == 1:
+                # A running sum takes its predecessor's terms over, or a long one would cost its length squared.
+                total, combined[operand] = terms, {}
+            else:
+                self._accumulate(total, slope, terms)
+        combined[v] = total
+
+    def _accumulate(self, total: Sparse, factor: int, terms: Sparse) -> None:
+        add, times = self._graph.add, self._times
+        self._graph.reserve(len(terms))
+        for position, term in terms.items():
+            total[position] = add(total.get(position, ZERO), times(factor, term))
+
+    def _base(self, v: int) -> tuple[int, int]:
+        """A base and a factor whose product is the gradient of v."""
+        if len(self._combined[v]) > 1:
+            self._written[v], self._combined[v] = self.gradient(v), {v: ONE}
+        return next(iter(self._combined[v].items()))
+
+    def gradient(self, v: int) -> Sparse:
+        total: Sparse = {}
+        for base, factor in self._combined.get(v, {}).items():
+            self._accumulate(total, factor, self._written[base])
+        return {position: node for position, node in total.items() if node != ZERO}
+
+    def hessian(self, weights: Sequence[int]) -> dict[tuple[int, int], int]:
+        """The lower triangle, for the sum of the functions with these weights."""
+        graph, add, times = self._graph, self._graph.add, self._times
+        hessian: dict[tuple[int, int], int] = {}
+        for (first, second), factor in self._curvatures(weights).items():
+            rows, columns = self._written[first], self._written[second]
+            graph.reserve(len(rows) * len(columns))
+            for i, row in rows.items():
+                scaled = times(factor, row)
+                doubled = graph.scale(scaled, 2)
+                for j, column in columns.items():
+                    if first != second or j <= i:
+                        cell, term = (i, j) if i > j else (j, i), doubled if first == second or i == j else scaled
+                        hessian[cell] = add(hessian.get(cell, ZERO), times(term, column))
+        return {cell: node for cell, node in hessian.items() if node != ZERO}
+
+    def _curvatures(self, weights: Sequence[int]) -> dict[tuple[int, int], int]:
+        """The backward sweep. For each pair of bases (p, q), the factor of ∇p ∇qᵀ + ∇q ∇pᵀ."""
+        graph, add, times, combined = self._graph, self._graph.add, self._times, self._combined
+        adjoints: Sparse = {}
+        for function, weight in zip(self._functions, weights):
+            adjoints[function] = add(adjoints.get(function, ZERO), weight)
+        curvatures: dict[tuple[int, int], int] = {}
+        for v, partials in reversed(self._partials.items()):
+            adjoint = adjoints.pop(v, ZERO)
+            for operand, slope in partials:
+                if operand in self._partials:
+                    adjoints[operand] = add(adjoints.get(operand, ZERO), times(adjoint, slope))
+            for p, q, bend in _second_partials(graph, v, partials):
+                if p in combined and q in combined and (factor := times(adjoint, bend)) != ZERO:
+                    (first, first_factor), (second, second_factor) = self._base(p), self._base(q)
+                    pair, factor = (min(first, second), max(first, second)), times(factor, first_factor)
+                    curvatures[pair] = add(curvatures.get(pair, ZERO), times(factor, second_factor))
+        return curvatures

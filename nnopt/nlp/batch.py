@@ -1,0 +1,215 @@
+"""Runs the compiled method on n programs, a slice of work at a time. Arrays are NumPy's, with the programs last.
+
+A program that cannot reach its limits minimizes its worst violation instead. That either finds a feasible point, from
+which it starts again, or shows that there is none nearby.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from nnopt.native.compiler import threads_for
+from nnopt.native.lanes import WIDTH
+from nnopt.nlp.interior import advance
+from nnopt.nlp.ldl import Factor
+from nnopt.nlp.optimality import Test, examine
+from nnopt.nlp.state import CONVERGED, FRESH, LANDING, Descent, Point
+from nnopt.nlp.structure import Form, Structure
+from nnopt.nlp.task import Task
+from nnopt.problem.checks import Array
+
+COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, in long steps
+PATIENCE, ELASTIC_PATIENCE, LATER_PATIENCE = 8, 10, 15  # idle iterations: before restoration, in it, and after it
+ELASTIC_START = 1.1  # t
+RESTORED = 0.5  # a program starts again if restoration has left less than this share of its violation
+LEAST_VIOLATION = 1e-6  # that shows a program to be infeasible, by itself and as a share of that at the start
+SLICE = 2**27  # vector operations between two looks at the clock: about a tenth of a second
+USUAL_TICKS = 16
+WAVE_ELEMENTS = 2**19  # of the programs that are in memory at once, if they have a tape
+
+Iterations = Generator[dict[str, float], None, None]
+
+
+class Programs(NamedTuple):
+    """Positions in the batch name the programs."""
+
+    structure: Structure
+    tolerance: float
+    spread: float  # how much the objective varies
+    inputs: Array | None = None  # (inputs, n), for a tape
+    # Without one: (x, positions, weights) → evaluations.
+    feed: Callable[[Array, Array, Array], Array] | None = None
+    # (positions, the most that each could use) → the evaluations that each may make; none ends it. And what they made.
+    grant: Callable[[Array, int], Array] | None = None
+    charge: Callable[[Array, Array], None] | None = None
+    stepwise: bool = False  # all advance together, one evaluation at a time, and the outcome is kept up to date
+
+
+@dataclass
+class Outcome:
+    """It is filled in as the programs go, so that it holds what they have reached whenever they are cut short."""
+
+    x: Array  # (F, n): the last point
+    multipliers: Array  # (M, n)
+    best: Array = field(init=False)  # (F, n): the optimum, or else the best point that was evaluated
+    objective: Array = field(init=False)  # there
+    violation: Array = field(init=False)  # there: 0 if it is feasible, and infinite if no point was defined
+    converged: Array = field(init=False)
+    blocked: Array = field(init=False)  # at a local minimum of the violation, which is then `best`
+
+    def __post_init__(self) -> None:
+        self.best, (self.objective, self.violation) = self.x.copy(), np.full((2, self.x.shape[1]), np.inf)
+        self.converged, self.blocked = np.zeros((2, self.x.shape[1]), bool)
+
+
+def minimize(
+    programs: Programs,
+    outcome: Outcome,
+    distance: float,
+    going_on: Callable[[Array], Array] | None = None,
+    worth_restoring: Callable[[], Array] | None = None,
+) -> Iterations:
+    """From the points and multipliers in `outcome`. `going_on` tells which of some unfinished programs still should."""
+    ordinary, size, restored = programs.structure.ordinary, len(outcome.x), np.zeros_like(outcome.blocked)
+
+    def record(at: Array, descents: Descent) -> None:
+        status, objective, violation = descents.read("status", len(at), "best_violation")
+        vectors = descents.read("x", len(at), "multipliers")
+        if at[-1] - at[0] < len(at) and np.isinf(outcome.violation[run := slice(at[0], at[-1] + 1)]).all():
+            outcome.x[:, run], outcome.best[:, run] = vectors[:size], vectors[size : 2 * size]
+            outcome.multipliers[ordinary.limits, run] = vectors[2 * size :]
+            outcome.objective[run], outcome.violation[run], outcome.converged[run] = (
+                objective,
+                violation,
+                status == CONVERGED,
+            )
+            return
+        outcome.x[:, at], outcome.multipliers[ordinary.limits[:, None], at] = vectors[:size], vectors[2 * size :]
+        outcome.converged[at], before = status == CONVERGED, outcome.violation[at]
+        better = (
+            (status == CONVERGED) | (violation < before) | ((violation == before) & (objective < outcome.objective[at]))
+        )
+        outcome.best[:, at[better]] = vectors[size : 2 * size, better]
+        outcome.objective[at[better]], outcome.violation[at[better]] = objective[better], violation[better]
+
+    def record_restored(at: Array, descents: Descent) -> None:
+        status, _, _, objective, _, unit = descents.read("status", len(at), "first_violation")
+        x = descents.read("x", len(at))
+        outcome.x[:, at], left = x[:size], objective - 1
+        restored[at] = left < RESTORED
+        outcome.blocked[at] = (status == CONVERGED) & (left > LEAST_VIOLATION) & (left * unit > LEAST_VIOLATION)
+        least = at[outcome.blocked[at]]
+        outcome.best[:, least], outcome.objective[least] = outcome.x[:, least], np.inf
+
+    everyone, multipliers = np.arange(outcome.x.shape[1]), outcome.multipliers[ordinary.limits]
+    yield from _run(programs, ordinary, everyone, outcome.x, multipliers, distance, PATIENCE, record, going_on)
+    stuck = ~outcome.converged & (outcome.violation < np.inf) & (outcome.violation > 0)
+    if not stuck.any() or not len(at := np.flatnonzero(stuck & worth_restoring() if worth_restoring else stuck)):
+        return
+    x = np.vstack([outcome.x[:, at], np.full(len(at), ELASTIC_START)])
+    yield from _run(programs, programs.structure.elastic, at, x, None, COLD / 3, ELASTIC_PATIENCE, record_restored)
+    if len(at := at[restored[at] & ~outcome.blocked[at]]):
+        yield from _run(programs, ordinary, at, outcome.x[:, at], None, COLD / 10, LATER_PATIENCE, record)
+
+
+def _run(
+    programs: Programs,
+    form: Form,
+    positions: Array,
+    x: Array,
+    multipliers: Array | None,
+    distance: float,
+    patience: int,
+    record: Callable[[Array, Descent], None],
+    going_on: Callable[[Array], Array] | None = None,
+) -> Iterations:
+    """In waves of as many programs as make a slice of work."""
+    together = programs.stepwise or programs.feed is not None
+    task, groups, threads = _task(programs, form, len(positions), together, distance, patience)
+    descents = task.descents
+    for first in range(0, len(positions), groups * WIDTH):
+        wave = slice(first, first + groups * WIDTH)
+        at = positions[wave]
+        if first:
+            descents.clear()
+        descents.write(
+            "status", np.array([[FRESH], [np.inf], [np.inf]]).repeat(len(at), 1), idle=0.0
+        )  # with no best yet
+        descents.write("x", np.vstack([x[:, wave]] * 2))  # and `best`
+        if multipliers is not None:
+            descents.write("multipliers", multipliers[:, wave])
+        if programs.inputs is not None:
+            descents.write("inputs", programs.inputs[:, at])
+        running = np.arange(len(at))
+        if programs.feed:
+            advance(task, -(-len(at) // WIDTH))  # with no calls, it only finds the first trial points
+        try:
+            while len(running := _slice(programs, task, threads, at, running)):
+                if together:
+                    record(at, descents)
+                if going_on:
+                    running = running[going_on(at[running])]
+                yield {"unfinished": len(running) + len(positions[wave.stop :])}
+        finally:
+            record(at, descents)
+        yield {"unfinished": len(positions[wave.stop :])}
+
+
+def _slice(programs: Programs, task: Task, threads: int, at: Array, running: Array) -> Array:
+    """Advances those of a wave's programs that are `running`, and tells which of them still are."""
+    descents, calls = task.descents, np.zeros(len(at))
+    if len(running):
+        calls[running] = programs.grant(at[running], task.ticks) if programs.grant else task.ticks
+    if not len(running := np.flatnonzero(calls)):
+        return running
+    descents.write("calls", calls[None], idle=0.0)
+    if programs.feed:
+        x, weights = (descents.read(name, len(at))[:, running] for name in ("trial", "weights"))
+        descents.write_some("fed", programs.feed(x[: len(programs.structure.low)], at[running], weights), running)
+    advance(task, -(-len(at) // WIDTH), threads)
+    left, status = descents.read("calls", len(at), "status")
+    if programs.charge:
+        programs.charge(at, calls - left)
+    return running[status[running] <= LANDING]  # type: ignore[no-any-return]
+
+
+def _task(
+    programs: Programs, form: Form, count: int, together: bool, distance: float = 0.0, patience: int = 0
+) -> tuple[Task, int, int]:
+    """With the number of groups in a wave, and of threads."""
+    groups = -(-count // WIDTH)
+    threads = threads_for(groups, form.cost * (1 if together else USUAL_TICKS))
+    if not together:
+        affordable = min(threads * SLICE // (USUAL_TICKS * form.cost), WAVE_ELEMENTS // form.descent.size)
+        waves = -(-groups // max(threads, affordable))
+        groups = min(groups, threads * -(-groups // (threads * waves)))
+    task = Task(
+        program=form.program,
+        descents=Descent(form.descent, groups),
+        points=Point(form.point, threads),
+        factors=Factor(form.factor, threads),
+        tolerance=programs.tolerance,
+        spread=programs.spread,
+        distance=distance,
+        patience=patience,
+        ticks=1 if together else max(2, 4 * threads * SLICE // (groups * form.cost)),
+    )
+    return task, groups, threads
+
+
+def certify(programs: Programs, x: Array, weights: Array, fed: Array | None = None, exact: bool = True) -> Array:
+    """Which points (F, n) are local optima, with `weights` (1 + M, n). Without a tape, their evaluations are `fed`."""
+    count = x.shape[1]
+    task, groups, threads = _task(programs, programs.structure.ordinary, count, together=False)
+    test, passed = Test(task=task, exact=int(exact)), np.empty(count, bool)
+    given = {"trial": x, "weights": weights} | ({"inputs": programs.inputs} if fed is None else {"fed": fed})
+    for first in range(0, count, groups * WIDTH):
+        wave, size = slice(first, first + groups * WIDTH), min(count - first, groups * WIDTH)
+        for name, values in given.items():
+            assert values is not None
+            task.descents.write(name, values[:, wave])
+        examine(test, -(-size // WIDTH), threads)
+        passed[wave] = task.descents.read("status", size)[0] == CONVERGED
+    return passed
