@@ -1,6 +1,5 @@
 """The compiled solver's part of the benchmark: cold `Local()` beside IPOPT and Fatrop, and what a first call costs."""
 
-import itertools
 import os
 import subprocess
 import sys
@@ -20,7 +19,8 @@ from nnopt import catalog
 
 TOLERANCES = [1e-6, 1e-7, 1e-8, 1e-9, 1e-10]
 SETTINGS = {"ipopt": [{}, {"mu_strategy": "monotone"}], "fatrop": [{"mu_init": 0.1}, {"mu_init": 1e-3}]}
-TUNING_ROWS = 12
+TUNING_ROWS, SLOW = 24, 0.1  # a peer that takes more seconds than this for a row is tuned on one
+HOPELESS = 3  # and beyond this many, it is not tuned or compiled
 REFERENCE_STARTS = 4  # more, for a row that IPOPT has failed on
 
 
@@ -45,12 +45,22 @@ def references(problem, table):
 
 
 def tuned(problem, method, table, optima, size, stages):
-    """The fastest of its settings, at the loosest tolerance with which it is as often within 1e-6 as it ever is."""
-    trials = []
-    for tolerance, settings in itertools.product(TOLERANCES, SETTINGS[method]):
-        peer = Peer(problem, method, tolerance, size, stages, **settings)
-        found, seconds = peer.solve_all(table[:TUNING_ROWS])
-        trials.append((-np.isclose(found, optima[:TUNING_ROWS], 1e-6, 0).sum(), seconds, peer))
+    """The fastest of its settings, each at the loosest tolerance that gives 1e-6 on the first rows."""
+    trials, rows = [], np.flatnonzero(np.isfinite(optima))[:TUNING_ROWS]
+    for settings in SETTINGS[method]:
+        for tolerance in TOLERANCES:
+            peer = Peer(problem, method, tolerance, size, stages, **settings)
+            found, seconds = peer.solve_all(table[rows[:1]])
+            if seconds > HOPELESS:
+                return peer
+            if seconds > SLOW:
+                rows = rows[:1]
+            else:
+                found, seconds = peer.solve_all(table[rows])
+            within = np.isclose(found, optima[rows], 1e-6, 0)
+            trials.append((-within.mean(), seconds, peer))
+            if (within | np.isnan(found)).all():
+                break
     peer = min(trials, key=lambda trial: trial[:2])[2]
     if method == "fatrop":
         peer.compile()
@@ -81,9 +91,9 @@ def race(name, problem, count, size, known=None):
     for method, title in (("ipopt", "IPOPT"), ("fatrop", "Fatrop")):
         stages = reactor_stages() if method == "fatrop" and "reactor" in name else None
         peer = tuned(problem, method, table, optima, typical, stages)
-        rows = int(min(count, max(TUNING_ROWS, size.peer_seconds / peer.solve_all(table[:2])[1])))
+        rows = int(min(count, max(1, size.peer_seconds / peer.solve_all(table[:1])[1])))
         found, theirs = peer.solve_all(table[:rows])
-        their_one = np.median([peer.solve(table[[row]])[1] for row in singles])
+        their_one = np.median([peer.solve(table[[row]])[1] for row in singles[:rows]])
         accuracy = np.isclose(found, optima[:rows], 1e-6, 0)[solvable[:rows]].mean()
         batch |= {title: f"{duration(theirs)}, {accuracy:.1%}", f"against {title}": times(theirs * count / ours)}
         single |= {title: duration(their_one), f"against {title}": times(their_one / one)}

@@ -116,11 +116,11 @@ def circle(linear):
 
 
 @contextmanager
-def opened(problem, first):
+def opened(problem, first, parameters=None):
     """A search whose instances have evaluated these designs (D, N), for testing a mechanism by itself."""
     cpu, count = torch.device("cpu"), first.shape[1]
     with connect(problem, cpu) as connection:
-        seeds = torch.zeros(count, dtype=torch.int64)
-        model = connection.probe(Survey(first, first[:0], seeds, Allowance())).model
-        evaluate_start(search := Search(model, first[:0], seeds, Budget(Allowance(), count, cpu), first))
+        seeds, parameters = torch.zeros(count, dtype=torch.int64), first[:0] if parameters is None else parameters
+        model = connection.probe(Survey(first, parameters, seeds, Allowance())).model
+        evaluate_start(search := Search(model, parameters, seeds, Budget(Allowance(), count, cpu), first))
         yield search

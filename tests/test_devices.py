@@ -154,8 +154,8 @@ class Waits(TorchFunctionMode):
 def test_searches_do_not_wait_for_the_device_at_each_step(make, kind, setting):
     counts = []
     for steps in (1, 60, 120):  # the first fills the caches
-        with Waits() as waits:
-            nnopt.solve(make(), kind(**{setting: steps}), refine=False, budget=10**6)
+        with PretendGpu(), Waits() as waits:
+            nnopt.solve(make(), kind(**{setting: steps}), refine=False, budget=10**6, device="cuda")
         counts.append(waits.count)
     assert counts[1] == counts[2]
 

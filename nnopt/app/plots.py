@@ -77,7 +77,7 @@ def scatter(result: Result, seen: Scatter) -> Figure:
 
     def column(name: str) -> Any:
         values = torch.cat([outputs[name] for _, outputs in seen.steps])
-        return (values.abs().amax(1) if values.ndim > 1 else values).numpy()
+        return (values.flatten(1).abs().amax(1) if values.ndim > 1 else values).numpy()
 
     points = np.array([*(map(column, names) if names else [np.arange(len(feasible))]), column(objective)])
     labels = [f"largest |{name}|" if seen.steps[0][1][name].ndim > 1 else name for name in names] or ["design"]

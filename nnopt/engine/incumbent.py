@@ -69,7 +69,7 @@ class Incumbent:
         Without an `owner`, the designs are whole copies of the batch, and nothing waits for the device.
         """
         parts, key = _parts(x, found), found.key
-        if owner is None or self._table is None:
+        if owner is None or self._table is None or (instances == 1 and len(owner)):
             if x.shape[1] > instances:
                 copy = key.view(-1, instances).min(0).indices
                 winner = torch.arange(instances, device=key.device).add_(copy, alpha=instances)

@@ -12,7 +12,7 @@ from nnopt.model.budget import Allowance, Budget
 from nnopt.model.interface import Model, Request
 from nnopt.problem.batches import columns, patched, place_in_group, take
 from nnopt.problem.ranking import Evaluation
-from nnopt.problem.verdict import in_question, terms_of, undecided, verdict
+from nnopt.problem.verdict import hopeful, in_question, terms_of, undecided, verdict
 
 
 class Referee:
@@ -96,26 +96,48 @@ class Referee:
         terms: Tensor | None = None,
         jacobian: Tensor | None = None,
     ) -> Evaluation:
-        """Gives evaluated designs their verdicts, offers them to the incumbent, and returns them so judged.
-
-        Limits near zero are judged by their `terms`, if those are known, or by the `jacobian` from `Model.expand`.
-        """
-        if self.near_zero and len(at := in_question(self.limits, found).nonzero()[:, 0]):
-            part, designs = columns(found, at), take(x, at)
-            if terms is not None:
-                terms = take(terms, at)
-            elif jacobian is not None:
-                slopes = self.model.facts.with_linear(take(jacobian, at))[1:]
-                terms = terms_of(self.limits, self.space, part.residuals, slopes, designs, self.space.free)
-            elif not self.model.facts.derivatives:
-                # Terms cost calls here, so only a design that looks feasible and would be kept is measured.
-                whose, wanted = at % self.instances if owner is None else owner[at], part.feasible
-                if not self.incumbent.empty:
-                    wanted &= part.key < self.incumbent.key[whose]
-                terms = self._sampled_terms(budget, designs, whose, part, wanted)
-            found = patched(found, at, verdict(self.limits, part, terms))
+        """Gives evaluated designs their verdicts, offers them to the incumbent, and returns them so judged."""
+        found = self.judged(budget, x, owner, found, terms, jacobian)
         self.incumbent.offer(x, owner, found, self.instances)
         return found
+
+    def judged(
+        self,
+        budget: Budget,
+        x: Tensor,
+        owner: Tensor | None,
+        found: Evaluation,
+        terms: Tensor | None = None,
+        jacobian: Tensor | None = None,
+    ) -> Evaluation:
+        """Limits near zero are judged by their `terms`, if those are known, or by the `jacobian` of `Model.expand`."""
+        if not self.near_zero or not len(at := in_question(self.limits, found).nonzero()[:, 0]):
+            return found
+        everyone, whose = len(at) == x.shape[1], at % self.instances if owner is None else owner[at]
+        part, designs = (found, x) if everyone else (columns(found, at), take(x, at))
+        if terms is not None:
+            terms = take(terms, at)
+        elif jacobian is not None:
+            slopes = self.model.facts.with_linear(take(jacobian, at))[1:]
+            terms = terms_of(self.limits, self.space, part.residuals, slopes, designs, self.space.free)
+        elif self.model.facts.derivatives:
+            terms = self._copied_terms(designs, whose, part)
+        else:
+            # Terms cost calls here, so only a design that looks feasible and would be kept is measured.
+            wanted = part.feasible
+            if not self.incumbent.empty:
+                wanted &= part.key < self.incumbent.key[whose]
+            terms = self._sampled_terms(budget, designs, whose, part, wanted)
+        part = verdict(self.limits, part, terms)
+        return part if everyone else patched(found, at, part)
+
+    def _copied_terms(self, x: Tensor, owner: Tensor, found: Evaluation) -> Tensor | None:
+        if not len(at := hopeful(self.limits, found).nonzero()[:, 0]):
+            return None
+        if len(at) == len(owner):
+            return self.model.terms(x, take(self.parameters, owner), found.residuals)
+        terms = self.model.terms(take(x, at), take(self.parameters, owner[at]), take(found.residuals, at))
+        return None if terms is None else torch.zeros_like(found.residuals).index_copy_(1, at, terms)
 
     def refresh(self, budget: Budget) -> None:
         """Evaluates each best design again, better or not, since the model has changed."""
@@ -131,7 +153,7 @@ class Referee:
     def review(self, budget: Budget) -> None:
         """Measures the terms of any best design that was judged infeasible without them."""
         # A mean of replications cannot be judged again from its values alone, since it had margins too.
-        if not self.near_zero or self.model.calls.replications > 1:
+        if not self.near_zero or self.model.calls.replications > 1 or self.incumbent.feasible.all():
             return
         x, found = self.incumbent.x, self.limits.judge(self.incumbent.values)
         wanted = ~self.incumbent.feasible & undecided(self.limits, found).any(0)

@@ -11,7 +11,7 @@ from nnopt.engine.search import Search
 from nnopt.model.budget import Allowance
 from nnopt.model.connection import Connection
 from nnopt.model.probing import Probe, Survey
-from nnopt.problem.batches import take
+from nnopt.problem.batches import columns, take
 from nnopt.problem.definition import Problem
 
 
@@ -40,16 +40,32 @@ def evaluate_start(search: Search, probe: Probe | None = None) -> None:
         search.incumbent.favor()
         return
     x, owner, values, terms = probe.x, probe.owner, probe.values, probe.terms
-    referee.offer(budget, first, None, limits.judge(first.new_full((limits.size, search.instances), math.nan)))
+    best, found = search.incumbent, limits.judge(values)
+    if search.facts.derivatives:  # whose terms cost no calls, so that all can have their verdicts at once
+        found = referee.judged(budget, x, owner, found, terms)
+
+    def offer(at: Tensor | None) -> None:
+        chosen = (x, owner, found) if at is None else (take(x, at), owner[at], columns(found, at))
+        if search.facts.derivatives:
+            best.offer(*chosen, search.instances)
+        else:
+            referee.offer(budget, *chosen)
+
     # A noisy model's draws came without their safety margins there, and so may not compete.
     known = ((x == take(first, owner)).all(0) & search.reusable).nonzero()[:, 0]
-    found = limits.judge(take(values, known))
-    referee.offer(budget, take(x, known), owner[known], found, None if terms is None else take(terms, known))
-    rest = torch.ones_like(search.seeds, dtype=torch.bool).index_fill_(0, owner[known], False).nonzero()[:, 0]
-    if len(rest):
-        search.evaluate_codes(take(first, rest), rest)
+    if search.instances == len(known) == 1:
+        offer(known)
+    else:
+        best.offer(
+            first, None, limits.judge(first.new_full((limits.size, search.instances), math.nan)), search.instances
+        )
+        if len(known):
+            offer(known)
+        rest = torch.ones_like(search.seeds, dtype=torch.bool).index_fill_(0, owner[known], False).nonzero()[:, 0]
+        if len(rest):
+            search.evaluate_codes(take(first, rest), rest)
     if not search.facts.derivatives:
         referee.review(budget)  # while the budget still has the calls
-    search.incumbent.favor()
-    if search.reusable:
-        referee.offer(budget, x, owner, limits.judge(values), terms)
+    best.favor()
+    if search.reusable and len(owner):
+        offer(None)

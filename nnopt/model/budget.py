@@ -131,10 +131,13 @@ class Budget:
 
     def everyone(self, copies: int = 1) -> Tensor:
         """The `owner` of this many copies of the batch, end to end."""
-        return torch.arange(self.accounts, device=self.evaluations.device).repeat(copies)
+        accounts = torch.arange(self.accounts, device=self.evaluations.device)
+        return accounts if copies == 1 else accounts.repeat(copies)
 
     def ask(self, owner: Tensor, designs: int = 1) -> Tensor:
         """Asks for this many designs in each of these accounts, and tells which have them. A refusal is on record."""
+        if math.isinf(self.calls):
+            return torch.ones_like(owner, dtype=torch.bool)
         granted = self.evaluations[owner] <= self.calls - designs * self.replications
         self.refuse(owner[~granted])
         return granted

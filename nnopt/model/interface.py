@@ -134,6 +134,9 @@ class Model(Protocol):
         Given `weights` (K, n), also the Hessian of their weighted sum. `facts.derivatives` says what may be asked.
         """
 
+    def terms(self, x: Tensor, parameters: Tensor, residuals: Tensor) -> Tensor | None:
+        """Of designs that it has evaluated, if they take no further call. They then do not come with `evaluate`."""
+
     def prepare(self, request: Request) -> None:
         """Comes before derivatives are asked for at these designs, since finding a compiled copy may take a call."""
 

@@ -4,20 +4,24 @@ They find the model's outputs and their magnitudes, and catch mistakes in it. Th
 count against its budget like any others.
 """
 
-import math
+import sys
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from nnopt.model.budget import Allowance
 from nnopt.model.interface import Model
-from nnopt.problem.batches import median, take
+from nnopt.problem.batches import on_host, take
+from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits
 from nnopt.problem.space import Space
 
 LEADING = 3  # instances whose own first designs are among the probe's
 SAMPLE_SHARE = 1 / 8  # the most of one instance's budget that goes to random designs
+LARGEST = sys.float_info.max
 INSET = 0.001  # of the box, which keeps those designs off the bounds, where many models are singular
 
 
@@ -72,15 +76,24 @@ def noise(shape: tuple[int, ...], seed: int, device: torch.device) -> Tensor:
     return torch.rand(shape, generator=generator, dtype=torch.float64, device="cpu").to(device)
 
 
+@lru_cache(maxsize=8)
 def samples(space: Space, count: int, seed: int) -> Tensor:
     return space.from_unit(INSET + (1 - 2 * INSET) * noise((space.size, count), seed, space.device))
 
 
 def calibrated(limits: Limits, values: Tensor) -> Limits:
     """With each value's typical size, and the objective's spread, as medians over the finite `values` (V, n)."""
-    values = values.where(values.isfinite(), math.nan)
-    objective = values[limits.objective_row]
-    sizes = torch.cat([values, (objective - objective.nanmedian())[None]]).abs()
-    typical = median(sizes.where(sizes > 0, math.nan), 1).nan_to_num(nan=1.0)
-    spread = typical[-1] if sizes[-1].nansum() else typical[limits.objective_row]
-    return limits.calibrated(typical[:-1], float(spread))
+    finite = np.where(np.isfinite(numbers := on_host(values)), numbers, np.nan)
+    objective = finite[limits.objective_row]
+    with np.errstate(over="ignore"):
+        sizes = np.abs(np.vstack([finite, objective - _medians(objective[None])]))
+    typical = _medians(np.where(sizes > 0, sizes, np.nan))
+    varies, typical = typical[-1] > 0, np.where(np.isnan(typical), 1.0, np.minimum(typical, LARGEST))
+    spread = typical[-1] if varies else typical[limits.objective_row]
+    return limits.calibrated(torch.from_numpy(typical[:-1]).to(values.device), float(spread))
+
+
+def _medians(rows: Array) -> Array:
+    """The lower median of each row's numbers that are not NaN. NumPy's own is ten times slower on a few."""
+    counts = (rows == rows).sum(1)
+    return np.sort(rows)[np.arange(len(rows)), np.maximum(counts - 1, 0) // 2]  # type: ignore[no-any-return]

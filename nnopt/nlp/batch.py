@@ -21,7 +21,7 @@ from nnopt.nlp.task import Task
 from nnopt.problem.checks import Array
 
 COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, in long steps
-PATIENCE, ELASTIC_PATIENCE, LATER_PATIENCE = 8, 10, 15  # idle iterations: before restoration, in it, and after it
+PATIENCE, ELASTIC_PATIENCE, LATER_PATIENCE = 8, 20, 15  # idle iterations: before restoration, in it, and after it
 ELASTIC_START = 1.1  # t
 RESTORED = 0.5  # a program starts again if restoration has left less than this share of its violation
 LEAST_VIOLATION = 1e-6  # that shows a program to be infeasible, by itself and as a share of that at the start

@@ -80,7 +80,8 @@ def find_direction(task: Task, descent: Descent, point: Point, factor: Factor, w
 
     # What would be left after this step: curvature and misfit leave only errors of higher order.
     left = gap_ahead + 0.01 * (abs(gain) + unmet) + 0.1 * (bending + point.shift * sqrt(reach))
-    error = smaller(unresolved, left / point.accuracy) + point.unsound
+    # A step that rounding cannot resolve is the last too, unless it is only the barrier that holds it back.
+    error = smaller(unresolved + 0.01 * gap / point.accuracy, left / point.accuracy) + point.unsound
     # A slack that wants to open means a wrong guess at the active set, however small the step.
     point.error = error = where((opening >= -0.5) & (error < math.inf), error, math.inf)
     # μ may not fall far below the error that curvature leaves, or iterates jam at the limits.

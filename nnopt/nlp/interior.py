@@ -25,6 +25,7 @@ from nnopt.nlp.task import LONG_STEP, Task, evaluate
 TICKS, TICKS_PER_VARIABLE, MOST_TICKS = 300, 2, 3000
 ARMIJO = 1e-4
 PENALTY_MARGIN = 1.5  # of ν over the multipliers, which makes the step a descent direction
+FAR_FROM_LIMITS = 1e-4  # in long steps. Nearer than this, a slope that rises is not the misfits' doing.
 SHORTEST = 1e-5  # α
 # An iteration is idle unless it removes this share of the infeasibility, or in an elastic program this share of t.
 LEAST_PROGRESS, LEAST_FALL = 0.05, 0.01
@@ -115,10 +116,10 @@ def _tick(task: Task, descent: Descent, point: Point, factor: Factor, active: Ma
     # The last step must be able to remove what violation is left. Limits that leave no interior can cut it short.
     near = point.violation * (1.0001 - point.length) <= 0.01 * task.tolerance
     arrived = accepted & near & (descent.error <= 1)
-    if program.elastic:
-        arrived |= accepted & (point.objective < 1) & (point.violation <= task.tolerance)
     going = (descent.length >= SHORTEST) & is_finite(descent.slope + descent.objective) & (descent.idle < task.patience)
     going &= descent.ticks < min(MOST_TICKS, TICKS + TICKS_PER_VARIABLE * program.size)
+    if program.elastic:  # which has done its work once t is below 0
+        going = without(going, (descent.objective < 1) & (descent.violation <= task.tolerance))
     # Rounding in the model can stop the line search just short of full accuracy.
     close = (descent.error * descent.demand < NEARLY) & (descent.violation <= task.tolerance)
     stopped = without(without(running, going), arrived)
@@ -173,7 +174,7 @@ def _try(task: Task, descent: Descent, point: Point) -> Lanes:
 @routine
 def _accept(task: Task, descent: Descent, point: Point, accepted: Mask, rise: Lanes) -> None:
     """Moves to the trial point, with the step that was found there."""
-    program, length, penalty = task.program, point.length, lanes(0)
+    program, length = task.program, point.length
     for i in range(program.size):
         descent.x[i] = where(accepted, descent.trial[i], descent.x[i])
         descent.step[i] = where(accepted, length * point.solution[i], descent.step[i])
@@ -186,12 +187,8 @@ def _accept(task: Task, descent: Descent, point: Point, accepted: Mask, rise: La
         descent.slack_step[k] = where(accepted, -length * point.closing[k] * point.slack[k], descent.slack_step[k])
         descent.targets[k] = where(accepted, point.targets[k], descent.targets[k])
     for k in range(program.limits):
-        multiplier = point.dual[k] + point.dual_step[k]
-        needed = PENALTY_MARGIN * abs(multiplier)
-        weight = larger(0.5 * (needed + descent.penalties[k]), needed)
-        penalty += weight * abs(point.misfits[k])
-        descent.penalties[k] = where(accepted, weight, descent.penalties[k])
-        descent.multipliers[k] = where(accepted, multiplier, descent.multipliers[k])
+        descent.multipliers[k] = where(accepted, point.dual[k] + point.dual_step[k], descent.multipliers[k])
+    penalty = _weigh_misfits(task, descent, point, accepted)
 
     # The merit may rise by part of its recent falls, lest curved limits cut good steps short (the Maratos effect).
     credit = larger(larger(finite(-rise), 0.0), 1.5 * descent.allowance)
@@ -209,3 +206,24 @@ def _accept(task: Task, descent: Descent, point: Point, accepted: Mask, rise: La
     descent.damping = where(accepted, point.damping, descent.damping)
     descent.curvature = where(accepted, point.curvature, descent.curvature)
     descent.error = where(accepted, point.error, descent.error)
+
+
+@routine
+def _weigh_misfits(task: Task, descent: Descent, point: Point, accepted: Mask) -> Lanes:
+    """Sets ν such that the step is a descent direction of φ, and returns Σ ν |g + s|."""
+    program, penalty, distance = task.program, lanes(0), lanes(0)
+    for k in range(program.limits):
+        needed = PENALTY_MARGIN * abs(descent.multipliers[k])
+        weight = larger(0.5 * (needed + descent.penalties[k]), needed)
+        penalty += weight * abs(point.misfits[k])
+        descent.penalties[k] = where(accepted, weight, descent.penalties[k])
+    # Weights above the multipliers suffice unless H curves downwards across the limits.
+    lacking = PENALTY_MARGIN * point.slope - penalty
+    if not in_any_lane(accepted & (lacking > 0)):
+        return penalty
+    for k in range(program.limits):
+        distance += abs(point.misfits[k]) / point.norms[k]
+    raised = accepted & (lacking > 0) & (distance > FAR_FROM_LIMITS)
+    for k in range(program.limits):
+        descent.penalties[k] += where(raised, lacking / (distance * point.norms[k]), 0.0)
+    return penalty + where(raised, lacking, 0.0)

@@ -6,7 +6,6 @@ each limit becomes a residual that must be ≤ 0, or = 0 for an equality.
 
 import copy
 import math
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -82,7 +81,10 @@ class Limits:
         self.signs = column([side.sign for side in sides])
         self.equality = column([side.equality for side in sides]).bool()
         self.absolute = column([problem.absolute.get(side.name, 0.0) for side in sides])
-        self.widest_zero = self.zero_scale(torch.full_like(self.signs, math.inf))[1] * (self.absolute == 0)
+        self.loosest_zero = self.zero_scale(torch.full_like(self.signs, math.inf))
+        self.widest_zero = self.loosest_zero[1] * (self.absolute == 0)
+        self._mirror = 1 - 2 * self.equality.double()
+        self._find_zeros()
         judged = {self.objective_row, *(row for side in sides for row in (side.value, side.end))}
         self.unjudged = (
             column([row for name in outputs for row in self.rows[name] if row not in judged]).view(-1).long()
@@ -115,18 +117,17 @@ class Limits:
     @property
     def ever_zero(self) -> bool:
         """Whether any limit can be near zero, for some parameters."""
-        return self._fixed_zero or self._parameter_ends is not None
+        return bool(self.zero_sides.any())
 
     def may_be_zero(self, parameters: Tensor) -> bool:
         """Whether any limit can be near zero for these parameter sets (P, n)."""
         if self._fixed_zero or self._parameter_ends is None:
             return self._fixed_zero
-        sides, rows = self._parameter_ends
-        return bool((parameters.index_select(0, rows).abs() < self.widest_zero.index_select(0, sides)).any())
+        widest, rows = self._parameter_ends
+        return bool((parameters.index_select(0, rows).abs() < widest).any())
 
-    @cached_property
-    def _fixed_zero(self) -> bool:
-        """Whether one can whatever the parameters are."""
+    def _find_zeros(self) -> None:
+        """The limits that can be near zero: whatever the parameters are, or where an end is one of them."""
 
         def least_size(side: Side) -> float:
             if side.end is None:
@@ -137,18 +138,14 @@ class Limits:
                 return math.inf if name in self.problem.parameters else 0.0
             return float(max(variable.low[element], -variable.high[element], 0))
 
-        return any(least_size(side) < near for side, near in zip(self.sides, self.widest_zero[:, 0].tolist()))
-
-    @cached_property
-    def _parameter_ends(self) -> tuple[Tensor, Tensor] | None:
-        """The sides whose end is a parameter, and its row among the parameters."""
+        self.zero_sides = np.array([least_size(side) for side in self.sides]) < self.widest_zero[:, 0].tolist()
+        self._fixed_zero, self._parameter_ends = bool(self.zero_sides.any()), None
         slices = self.problem.spaces(self.signs.device)[1].slices
         places = [(row, *self._place(side.end)) for row, side in enumerate(self.sides) if side.end is not None]
-        pairs = [(row, slices[name].start + element) for row, name, element in places if name in slices]
-        if not pairs:
-            return None
-        sides, rows = torch.tensor(pairs, device=self.signs.device).T
-        return sides, rows
+        if pairs := [(row, slices[name].start + element) for row, name, element in places if name in slices]:
+            self.zero_sides[[row for row, _ in pairs]] = True
+            sides, rows = torch.tensor(pairs, device=self.signs.device).T
+            self._parameter_ends = self.widest_zero[sides], rows
 
     def _place(self, row: int) -> tuple[str, int]:
         return next((name, row - rows.start) for name, rows in self.rows.items() if row in rows)
@@ -220,7 +217,7 @@ class Limits:
     def excess(self, residuals: Tensor) -> Tensor:
         """How far each limit is exceeded; negative inside an inequality."""
         if self.equalities or self.linear_equalities:
-            return torch.maximum(residuals, residuals * (1 - 2 * self.equality))
+            return torch.maximum(residuals, residuals * self._mirror)
         return residuals
 
     def measure(self, values: Tensor) -> tuple[Tensor, Tensor]:

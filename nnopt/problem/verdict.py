@@ -8,8 +8,6 @@ so that the slack is a backward error (Higham, Accuracy and Stability of Numeric
 a change in the design's last few digits would make up. `Limits.zero_scale` turns terms into a scale, and caps it.
 """
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -20,6 +18,7 @@ from nnopt.problem.space import Space
 
 # An element below this share of its vector's largest is rounding error about zero.
 NEGLIGIBLE = 1e-14
+FRACTION_BITS = 2**52 - 1  # of a float64
 
 
 def in_question(limits: Limits, found: Evaluation) -> Tensor:
@@ -38,7 +37,8 @@ def verdict(limits: Limits, found: Evaluation, terms: Tensor | None) -> Evaluati
     amount = excess.clamp(max=WORST_VIOLATION)
     broken_scale = torch.where(ends > 0, ends, amount / (amount + 2 * limits.tolerance))
     scale = torch.where(excess > limits.tolerance * scale, broken_scale, scale)
-    scale = torch.where(limits.absolute > 0, limits.measure(found.values)[1], scale)
+    if limits.problem.absolute:
+        scale = torch.where(limits.absolute > 0, limits.measure(found.values)[1], scale)
     return limits.graded(found.values, found.residuals, scale)
 
 
@@ -50,12 +50,16 @@ def reported_violation(limits: Limits, values: Tensor, feasible: Tensor) -> Tens
     return torch.where(limits.absolute > 0, excess, relative).amax(0).clamp(0, WORST_VIOLATION)
 
 
+def hopeful(limits: Limits, found: Evaluation) -> Tensor:
+    """(n,): whether a design would be feasible if its terms were large enough."""
+    loosest = limits.with_absolute(limits.scale(limits.ends(found.values), *limits.loosest_zero))
+    return ~(limits.excess(found.residuals) > limits.tolerance * loosest).any(0) & found.defined
+
+
 def undecided(limits: Limits, found: Evaluation) -> Tensor:
     """(M, n): the limits whose terms could make a design feasible."""
-    excess = limits.excess(found.residuals) / limits.tolerance
-    unmet = excess > limits.with_absolute(_scale(limits, found, None))
-    hopeless = excess > limits.with_absolute(_scale(limits, found, torch.full_like(excess, math.inf)))
-    return unmet & ~hopeless.any(0) & found.defined
+    unmet = limits.excess(found.residuals) / limits.tolerance > limits.with_absolute(_scale(limits, found, None))
+    return unmet & hopeful(limits, found)
 
 
 def terms_of(
@@ -81,7 +85,10 @@ def terms_of(
     if limits.equalities or limits.linear_equalities:
         # An equality cannot stay clear of its limit, and its terms may all be due to vanish, as a final state's are.
         # So where it would hold with the negligible elements at 0, those count as if they were of the usual size.
-        stand_ins = _stand_ins(space, x)[variables]
+        stand_ins = _stand_ins(space, x)
+        if x.is_cpu and not stand_ins.any():
+            return terms
+        stand_ins = stand_ins[variables]
         left = (residuals - total(parts * (stand_ins > 0))).abs()
         vanishing = limits.equality & (left <= limits.tolerance * (residuals.abs() + ZERO_SHARE * terms))
         terms += total(slopes.abs() * stand_ins) * vanishing
@@ -111,8 +118,10 @@ def _cancelled(residuals: Tensor) -> Tensor:
     A difference of nearly equal numbers is a whole multiple of their last binary place, as 0.1 + 0.2 − 0.3 = 2⁻⁵⁴ is.
     That needs no derivative, so it also covers constants and permutations.
     """
-    mantissa, exponent = torch.frexp(finite(residuals))
-    digits = (mantissa * 2**53).long()
+    size = finite(residuals).abs()
+    bits = size.view(torch.int64)
+    # Clearing a number's last binary 1 takes away just the value of that place. A power of 2 has only its leading one.
+    place = size - torch.where(bits & FRACTION_BITS > 0, bits & (bits - 1), 0).view(torch.float64)
     # Digits may also end in zeros by chance, so only 2⁻⁷ of that size is credited: a slack of 35 last places at the
     # default tolerance. Beyond the cap, a round number such as 2⁻³⁰ would pass for a rounding error.
-    return torch.ldexp((digits & -digits).double(), exponent - 8).clamp(max=100)
+    return (place * 2.0**45).clamp(max=100)

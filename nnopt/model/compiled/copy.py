@@ -18,15 +18,16 @@ from nnopt.problem.limits import Limits, Side
 from nnopt.problem.space import Space
 
 # Beyond this many nodes, products of whole tensors are faster than a tape: as in a large network, or a dense Hessian.
-NODES, NODES_PER_VARIABLE = 500_000, 600
+# Autograd in turn pays for each variable, and for each step that the model takes.
+NODES, NODES_PER_VARIABLE, NODES_PER_STEP, MOST_NODES = 500_000, 600, 200, 8_000_000
 VALUES_SHARE = 1 / 4  # of those, that the values alone may take
 # Values agree within this share of their own and their typical size, and this share of the design's largest number.
 AGREEMENT, ROUNDING = 1e-6, 1e-10
 ROUGH = {op.ABS, op.MAX, op.MIN, op.GT, op.GE, op.EQ, op.FLOOR, op.ROUND}
 
 
-def node_limit(space: Space) -> int:
-    return NODES + NODES_PER_VARIABLE * len(space.free)
+def node_limit(variables: int, steps: int) -> int:
+    return min(MOST_NODES, NODES + NODES_PER_VARIABLE * variables + NODES_PER_STEP * steps)
 
 
 class Statement(NamedTuple):
@@ -65,7 +66,7 @@ class Posed(NamedTuple):
         return elements[self.free] if self.kinks is None else np.vstack([elements[self.free], self.kinks(elements)])
 
 
-def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space) -> "Copy":
+def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, limit: int) -> "Copy":
     """Equal problems share one, so that stating a problem again costs no new derivatives."""
     elements, signs = dict[int, int](), list[int]()
     for part in (space, parameter_space):
@@ -79,7 +80,7 @@ def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space) 
         Statement(
             nodes=tuple(trace.graph.nodes),
             constants=tuple(trace.graph.constants.items()),
-            limit=node_limit(space),
+            limit=limit,
             values=tuple(node for name in limits.shapes for node in trace.named[name]),
             objective=(limits.objective_row, limits.problem.sign),
             sides=tuple(limits.sides),

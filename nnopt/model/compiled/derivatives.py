@@ -9,12 +9,13 @@ weighted sum of the functions by v. Only nonlinear operations v = φ(a, b) then 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from nnopt.model.compiled.graph import ONE, ZERO, Graph
 from nnopt.native import tape as op
 
-Sparse = dict[int, int]  # nodes by position
+Sparse = dict[int, int]  # nodes by node
 BRANCHES = {op.WHERE, op.MAX, op.MIN}
 
 
@@ -109,7 +110,9 @@ class Derivatives:
         used = [v for v, uses in enumerate(self._uses) if uses and graph.nodes[v][0] >= 0]
         # A branch that is not taken may be infinite or NaN, and must still count for nothing.
         self._times = graph.masked if any(graph.nodes[v][0] in BRANCHES for v in used) else graph.mul
-        self._written: dict[int, Sparse] = {node: {position: ONE} for position, node in enumerate(variables)}
+        self._written: dict[int, Sparse] = {node: {node: ONE} for node in variables}  # by variable
+        self._made_of: dict[int, Sparse] = {}  # each base's combination of earlier ones
+        self._positions = {node: position for position, node in enumerate(variables)}
         self._combined: dict[int, Sparse] = {node: {node: ONE} for node in variables}
         self._partials: dict[int, Sequence[tuple[int, int]]] = {}
         for v in used:
@@ -142,44 +145,61 @@ class Derivatives:
     def _accumulate(self, total: Sparse, factor: int, terms: Sparse) -> None:
         add, times = self._graph.add, self._times
         self._graph.reserve(len(terms))
-        for position, term in terms.items():
-            total[position] = add(total.get(position, ZERO), times(factor, term))
+        for key, term in terms.items():
+            total[key] = add(total.get(key, ZERO), times(factor, term))
 
     def _base(self, v: int) -> tuple[int, int]:
         """A base and a factor whose product is the gradient of v."""
         if len(self._combined[v]) > 1:
-            self._written[v], self._combined[v] = self.gradient(v), {v: ONE}
+            self._written[v], self._made_of[v] = self._written_out(v), self._combined[v]
+            self._combined[v] = {v: ONE}
         return next(iter(self._combined[v].items()))
 
-    def gradient(self, v: int) -> Sparse:
+    def gradient(self, v: int) -> dict[int, int]:
+        """By the variables' positions."""
+        return {self._positions[variable]: node for variable, node in self._written_out(v).items()}
+
+    def _written_out(self, v: int) -> Sparse:
         total: Sparse = {}
         for base, factor in self._combined.get(v, {}).items():
             self._accumulate(total, factor, self._written[base])
-        return {position: node for position, node in total.items() if node != ZERO}
+        return {variable: node for variable, node in total.items() if node != ZERO}
 
     def hessian(self, weights: Sequence[int]) -> dict[tuple[int, int], int]:
-        """The lower triangle, for the sum of the functions with these weights."""
-        graph, add, times = self._graph, self._graph.add, self._times
-        hessian: dict[tuple[int, int], int] = {}
-        for (first, second), factor in self._curvatures(weights).items():
-            rows, columns = self._written[first], self._written[second]
-            graph.reserve(len(rows) * len(columns))
-            for i, row in rows.items():
-                scaled = times(factor, row)
-                doubled = graph.scale(scaled, 2)
-                for j, column in columns.items():
-                    if first != second or j <= i:
-                        cell, term = (i, j) if i > j else (j, i), doubled if first == second or i == j else scaled
-                        hessian[cell] = add(hessian.get(cell, ZERO), times(term, column))
-        return {cell: node for cell, node in hessian.items() if node != ZERO}
+        """The lower triangle, for the sum of the functions with these weights.
 
-    def _curvatures(self, weights: Sequence[int]) -> dict[tuple[int, int], int]:
-        """The backward sweep. For each pair of bases (p, q), the factor of ∇p ∇qᵀ + ∇q ∇pᵀ."""
+        From the last base to the first, each passes its curvatures on to what it is made of, until only variables
+        have any: edge pushing (Gower and Mello, A new framework for the computation of Hessians, 2012).
+        """
+        graph, add, times, edges = self._graph, self._graph.add, self._times, self._curvatures(weights)
+
+        def join(p: int, q: int, weight: int) -> None:
+            own, other = edges[max(p, q)], min(p, q)
+            own[other] = add(own.get(other, ZERO), weight)
+
+        for base, terms in sorted(self._made_of.items(), reverse=True):
+            own, written = edges.pop(base, {}), self._written[base]
+            # Many terms would make as many edges squared, which is worth it only if they spare a long gradient.
+            parts = terms if len(terms) ** 2 <= 2 * (len(written) - 2) else written
+            graph.reserve(len(parts) * (len(own) + len(parts) * (base in own)))
+            for other, weight in own.items():
+                for p, factor in parts.items():
+                    scaled = times(weight, factor)
+                    if other != base:
+                        join(p, other, graph.scale(scaled, 2) if p == other else scaled)
+                    for q, second in parts.items() if other == base else ():
+                        if q <= p:
+                            join(p, q, times(scaled, second))
+        cells = {(self._positions[p], self._positions[q]): node for p in edges for q, node in edges[p].items()}
+        return {(max(cell), min(cell)): node for cell, node in cells.items() if node != ZERO}
+
+    def _curvatures(self, weights: Sequence[int]) -> defaultdict[int, Sparse]:
+        """The backward sweep. It gives the lower triangle of a symmetric W over the bases, with H = Σ W_pq ∇p ∇qᵀ."""
         graph, add, times, combined = self._graph, self._graph.add, self._times, self._combined
         adjoints: Sparse = {}
         for function, weight in zip(self._functions, weights):
             adjoints[function] = add(adjoints.get(function, ZERO), weight)
-        curvatures: dict[tuple[int, int], int] = {}
+        curvatures = defaultdict[int, Sparse](dict)
         for v, partials in reversed(self._partials.items()):
             adjoint = adjoints.pop(v, ZERO)
             for operand, slope in partials:
@@ -188,6 +208,7 @@ class Derivatives:
             for p, q, bend in _second_partials(graph, v, partials):
                 if p in combined and q in combined and (factor := times(adjoint, bend)) != ZERO:
                     (first, first_factor), (second, second_factor) = self._base(p), self._base(q)
-                    pair, factor = (min(first, second), max(first, second)), times(factor, first_factor)
-                    curvatures[pair] = add(curvatures.get(pair, ZERO), times(factor, second_factor))
+                    factor = times(graph.scale(factor, 2) if first == second else factor, first_factor)
+                    own, other = curvatures[max(first, second)], min(first, second)
+                    own[other] = add(own.get(other, ZERO), times(factor, second_factor))
         return curvatures

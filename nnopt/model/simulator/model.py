@@ -32,6 +32,9 @@ class SimulatorModel:
     def expand(self, request: Request, weights: Tensor | None) -> list[Tensor]:
         raise TypeError("a simulator has no exact derivatives")
 
+    def terms(self, x: Tensor, parameters: Tensor, residuals: Tensor) -> None:
+        return None
+
     def prepare(self, request: Request) -> None:
         pass
 

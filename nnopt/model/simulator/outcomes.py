@@ -21,7 +21,7 @@ class SimulatorError(RuntimeError):
 
 
 class WrongShape(ValueError):
-    """An output has too many axes, or a vectorized function's has the wrong number of rows."""
+    """A vectorized function's output has the wrong number of rows."""
 
 
 def read_outcomes(value: Any, objective: str, rows: int | None) -> list[Outcome]:
@@ -32,9 +32,10 @@ def read_outcomes(value: Any, objective: str, rows: int | None) -> list[Outcome]
     except TypeError as error:
         return [str(error)] * (rows or 1)
     for name, array in arrays.items():
-        if array.ndim > 1 + (rows is not None) or (rows is not None and array.shape[:1] != (rows,)):
-            expected = "() or (k,)" if rows is None else f"({rows},) or ({rows}, k)"
-            raise WrongShape(f"the simulator's output {name!r} must have shape {expected}, got {array.shape}")
+        if rows is not None and array.shape[:1] != (rows,):
+            raise WrongShape(
+                f"the simulator's output {name!r} must have shape ({rows},) or ({rows}, …), got {array.shape}"
+            )
     if not arrays:
         return ["it returned no outputs"] * (rows or 1)
     if rows is None:
@@ -65,7 +66,9 @@ def fault(outcome: Outcome, objective: str | None) -> str | None:
     """Why the call has failed, if it has. An infinite output may still meet a limit, unless it is all there is."""
     if isinstance(outcome, str):
         return outcome
-    flat = [number for value in outcome.values() for number in (value if isinstance(value, list) else [value])]
+    flat = [
+        number for value in outcome.values() for number in (np.ravel(value) if isinstance(value, list) else [value])
+    ]
     if any(map(math.isnan, flat)):
         return "it returned NaN"
     if not any(map(math.isfinite, flat)) or outcome.get(objective or "") in (math.inf, -math.inf):
@@ -74,4 +77,4 @@ def fault(outcome: Outcome, objective: str | None) -> str | None:
 
 
 def shapes_of(outputs: Outputs) -> Shapes:
-    return {name: (len(value),) if isinstance(value, list) else () for name, value in outputs.items()}
+    return {name: np.shape(value) if isinstance(value, list) else () for name, value in outputs.items()}

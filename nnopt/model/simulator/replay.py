@@ -69,7 +69,7 @@ def _difference(stored: Outputs, fresh: Outputs, reference: Outputs) -> str | No
         return f"its outputs were {shapes_of(stored)}, and are now {shapes_of(fresh)}"
     for name in stored:
         before, now = np.ravel(stored[name]), np.ravel(fresh[name])
-        rounding = 1e-13 * np.minimum(np.abs(reference[name]), 1)
+        rounding = 1e-13 * np.minimum(np.abs(np.ravel(reference[name])), 1)
         for at in np.flatnonzero(~np.isclose(before, now, rtol=1e-9, atol=rounding))[:1]:
             return f"{name!r} was {before[at]:.12g}, and is now {now[at]:.12g}"
     return None

@@ -47,9 +47,10 @@ def compile_copy(known: Known, caller: Caller, x: Tensor, parameters: Tensor, va
     if known.copy or known.obstacle:
         return
     assert known.recording is not None
+    limit = node_limit(len(caller.space.free), len(known.recording.steps))
     try:
-        trace = lower(known.recording, caller.inputs(x, parameters), int(VALUES_SHARE * node_limit(caller.space)))
-        copy = copy_of(trace, known.limits, caller.space, caller.parameter_space)
+        trace = lower(known.recording, caller.inputs(x, parameters), int(VALUES_SHARE * limit))
+        copy = copy_of(trace, known.limits, caller.space, caller.parameter_space, limit)
         if np.mean(copy.agrees(caller.elements(x, parameters), values.numpy(), typical.numpy())) < AGREEING:
             raise Untraceable("a compiled copy that gave other values")
         known.copy = copy

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,8 +14,7 @@ from nnopt.model.interface import Calls, Compiled, Facts, Health, Reading, Reque
 from nnopt.model.torch.autodiff import differentiate, row_by_row
 from nnopt.model.torch.caller import Caller
 from nnopt.model.torch.compiling import Known, compile_copy, recall
-from nnopt.problem.batches import columns, finite, take
-from nnopt.problem.checks import Array
+from nnopt.problem.batches import columns, finite
 from nnopt.problem.devices import PIECE
 from nnopt.problem.verdict import in_question, terms_of, undecided
 
@@ -41,7 +41,7 @@ class TorchModel:
 
     def evaluate(self, request: Request, terms: bool = False) -> Reading:
         _charge(request, passes=0)
-        if terms and self.facts.derivatives:
+        if terms and self.facts.derivatives and not self.copies_terms:
             return self.measured(request.x, request.parameters)
         return Reading(self.values(request.x, request.parameters))
 
@@ -113,48 +113,41 @@ class TorchModel:
     def measured(self, x: Tensor, parameters: Tensor) -> Reading:
         """`values`, and from the same call the terms that a verdict on limits near zero needs."""
         real = self.space.real
-        if slopes := self.sparse_slopes():
-            values = self.values(x, parameters)
-            return Reading(values, terms=self.copied_terms(slopes, values, x, parameters))
         if x.shape[1] > (size := self._piece(max(1, min(len(real), self.facts.limits.count)))):
             parts, _, terms = zip(*(self.measured(*part) for part in zip(x.split(size, 1), parameters.split(size, 1))))
             return Reading(torch.cat(parts, 1), terms=torch.cat(terms, 1))
         with torch.inference_mode(False), torch.enable_grad():
             leaf, strain = x[real].requires_grad_(), self.caller.strain(x)
             found = self.call(x.clone().index_copy(0, real, leaf), parameters, strain)
-            return Reading(found.detach(), terms=self.terms(found, x, leaf, strain))
+            return Reading(found.detach(), terms=self.followed_terms(found, x, leaf, strain))
 
-    def sparse_slopes(self) -> Slopes | None:
-        """If the copy's give all the terms, as they do unless a discrete variable has one."""
-        return None if self.caller.strained else self._from_copy(lambda copy: copy.slopes)
-
-    def _deciding(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The residuals; and the designs and the limits whose terms can decide a verdict."""
+    @property
+    def copies_terms(self) -> bool:
+        """Whether the copy gives all the terms, as it does unless a discrete variable has one."""
         limits = self.facts.limits
-        found = limits.judge(values)
-        at = in_question(limits, found).nonzero()[:, 0]
-        open_ = undecided(limits, columns(found, at)) if len(at) else at.new_zeros(limits.count, 0, dtype=torch.bool)
-        return found.residuals, at[open_.any(0)], open_.any(1)
+        return limits.ever_zero and not self.caller.strained and bool(self._from_copy(lambda copy: copy.slopes))
 
-    def copied_terms(self, slopes: Slopes, values: Tensor, x: Tensor, parameters: Tensor) -> Tensor:
-        residuals, at, wanted = self._deciding(values)
-        terms = torch.zeros_like(residuals)
-        if len(at):
-            kept: Array = (slopes.rows > 0) & wanted.numpy()[slopes.rows - 1]
-            rows, codes, x = torch.from_numpy(slopes.rows[kept] - 1), torch.from_numpy(slopes.codes[kept]), take(x, at)
-            entries = torch.from_numpy(slopes.entries(self.caller.elements(x, take(parameters, at)))[kept])
-            terms[:, at] = terms_of(self.facts.limits, self.space, take(residuals, at), entries, x, codes, rows)
-        return terms
+    def terms(self, x: Tensor, parameters: Tensor, residuals: Tensor) -> Tensor | None:
+        if not self.copies_terms or not (slopes := self._from_copy(lambda copy: copy.slopes)):
+            return None
+        limits = self.facts.limits
+        kept = np.append(False, limits.zero_sides)[slopes.rows]
+        rows, codes = torch.from_numpy(slopes.rows[kept] - 1), torch.from_numpy(slopes.codes[kept])
+        entries = torch.from_numpy(slopes.entries(self.caller.elements(x, parameters))[kept])
+        return terms_of(limits, self.space, residuals, entries, x, codes, rows)
 
-    def terms(self, values: Tensor, x: Tensor, leaf: Tensor, strain: Tensor | None) -> Tensor:
+    def followed_terms(self, values: Tensor, x: Tensor, leaf: Tensor, strain: Tensor | None) -> Tensor:
         """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""
-        limits, (found, _, wanted) = self.facts.limits, self._deciding(values.detach())
-        if not len(rows := wanted.nonzero()[:, 0]) or not self.facts.derivatives:
+        limits = self.facts.limits
+        found = limits.judge(values.detach())
+        at = in_question(limits, found).nonzero()[:, 0]
+        rows = undecided(limits, columns(found, at)).any(1).nonzero()[:, 0] if len(at) else at
+        if not len(rows) or not self.facts.derivatives:
             return x.new_zeros(limits.count, x.shape[1])
         residuals, jacobian = limits.measure(values)[0][rows], x.new_zeros(limits.count, *leaf.shape)
         if len(leaf):
             jacobian[rows] = self.jacobian(residuals, leaf)
-        terms = terms_of(limits, self.space, found, jacobian, x, self.space.real)
+        terms = terms_of(limits, self.space, found.residuals, jacobian, x, self.space.real)
         if strain is not None:
             with suppress(RuntimeError):  # such as n // 2, which has no derivative
                 terms[rows] += finite(row_by_row(residuals, strain)).abs().sum(1)

@@ -76,10 +76,13 @@ class Moves:
         else:
             steps *= alone
         low, high = space.low[rows, None, None], space.high[rows, None, None]
+        width = space.span[rows, None, None]
+        if space.any_open:  # where a step grows with the design
+            width = torch.where(space.open[rows, None, None], width + x[:, None].abs(), width)
         if space.any_wide:
             scaled = x[:, None] * (steps * (high / low).log()).exp()
-            return scaled.where(space.wide[rows, None, None], x[:, None] + steps * (high - low)).clamp_(low, high)
-        return torch.addcmul(x[:, None], steps, high - low).clamp_(low, high)
+            return scaled.where(space.wide[rows, None, None], x[:, None] + steps * width).clamp_(low, high)
+        return torch.addcmul(x[:, None], steps, width).clamp_(low, high)
 
     def _whole(self, x: Tensor, rows: Tensor, shape: tuple[int, int], random: Streams) -> Tensor:
         low, high = self.space.low[rows, 0], self.space.high[rows, 0]

@@ -15,7 +15,7 @@ from nnopt.engine.search import Search
 from nnopt.model.interface import Model
 from nnopt.nlp.batch import COLD
 from nnopt.problem.checks import check_count
-from nnopt.solvers.local.borrowing import borrow
+from nnopt.solvers.local.borrowing import borrow, can_borrow
 from nnopt.solvers.local.descent import descend, polish
 from nnopt.solvers.local.neighborhood import climb
 from nnopt.solvers.local.starts import hop, latin_hypercube, low_discrepancy
@@ -52,6 +52,7 @@ class Local:
     def search(self, search: Search) -> Steps[None]:
         space, active, tally = search.space, search.everyone(), Tally(search)
         offset = search.random.uniform(space.size) if self.rounds > 1 else None
+        urgent = self.rounds > 1 or not can_borrow(search)  # a neighbor's design is a quicker way to the limits
         for turn in range(self.rounds):
             starts = int(max(1, min(self.starts, search.remaining // DESCENT_CALLS)))
             before, owner = search.incumbent.key.clone(), active.repeat(starts)
@@ -64,12 +65,12 @@ class Local:
                     x[:, starts // 2 :] = yield from hop(search, x[:, starts // 2 :], active, turn, random)
             else:
                 x = low_discrepancy(space, offset[:, active], turn) if turn and offset is not None else search.first
-            optima = yield from descend(search, x.flatten(1), owner, COLD, rivals=not space.any_discrete)
+            optima = yield from descend(search, x.flatten(1), owner, COLD, rivals=not space.any_discrete, urgent=urgent)
             if len(space.stepped):
                 yield from climb(search, active)
             if turn + 1 == self.rounds or not len(active := tally.undecided(active, before, optima.view(starts, -1))):
                 break
-        if len(space.free):
+        if can_borrow(search):
             yield from borrow(search, everyone=self.rounds > 1)
         yield from polish(search)
 

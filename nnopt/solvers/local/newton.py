@@ -23,7 +23,13 @@ RESTORE_WHILE = 0.8
 
 
 def newton(
-    search: Search, x: Tensor, owner: Tensor, distance: float, rivals: bool, multipliers: Tensor | None = None
+    search: Search,
+    x: Tensor,
+    owner: Tensor,
+    distance: float,
+    rivals: bool,
+    multipliers: Tensor | None = None,
+    urgent: bool = True,
 ) -> Steps[Reached]:
     """From designs (D, n), and from the `multipliers` of designs like them, if those are known."""
     programs, start, compiled = pose(search, x, owner)
@@ -36,8 +42,14 @@ def newton(
     # On curved equalities, how soon a start converges says too little about where the others are going. And with a
     # compiled copy, a straggler costs little.
     going_on = race.going_on if race and not compiled and not search.limits.equalities else None
+
+    def worth_restoring() -> Array:
+        if not urgent and outcome.converged.mean() > 0.5:
+            return np.zeros_like(outcome.converged)
+        return race.worth_restoring() if race else np.ones_like(outcome.converged)
+
     try:
-        with closing(minimize(programs, outcome, distance, going_on, race.worth_restoring if race else None)) as steps:
+        with closing(minimize(programs, outcome, distance, going_on, worth_restoring)) as steps:
             for metrics in steps:
                 if programs.stepwise:
                     ends.keep_progress()
