@@ -1,4 +1,7 @@
-"""Five families from other fields, on which nothing was tuned: `Local()` and IPOPT, from the same random starts."""
+"""Families from other fields: `Local()` and IPOPT, from the same random starts.
+
+Nothing was tuned on the first five. `parking` led to the second try under a high barrier.
+"""
 
 import math
 
@@ -132,7 +135,32 @@ def radio(links=12):
     )
 
 
-FAMILIES = [growth, portfolio, water, parking, radio]
+def predators(seasons=60):
+    """Ecology: the rates of Lotka and Volterra's equations from noisy counts, with every season's state unknown too."""
+    counts = [torch.tensor([1.5, 0.6], dtype=torch.float64)]
+    for _ in range(seasons - 1):
+        prey, hunters = counts[-1]
+        counts.append(counts[-1] * (0.2 * torch.stack([1.1 - 0.9 * hunters, 0.6 * prey - 0.8])).exp())
+    counts = torch.stack(counts)
+
+    def model(animals, rates, noise):
+        (prey, hunters), (birth, loss, gain, death) = animals[:, :-1].unbind(-1), rates[..., None].unbind(1)
+        change = torch.stack([birth - loss * hunters, gain * prey - death], -1)
+        return {
+            "misfit": (animals.log() - counts.log() - noise).square().sum((1, 2)),
+            "dynamics": animals[:, 1:] - animals[:, :-1] * (0.2 * change).exp(),
+        }
+
+    return Problem(
+        model,
+        variables={"animals": Real(0.01, 10, size=(seasons, 2)), "rates": Real(0, 3, size=4)},
+        parameters={"noise": Real(-0.3, 0.3, size=(seasons, 2))},
+        minimize="misfit",
+        limits={"dynamics": (0, 0)},
+    )
+
+
+FAMILIES = [growth, portfolio, water, radio, predators, parking]
 
 
 def compare(problem, count):

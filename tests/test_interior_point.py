@@ -304,3 +304,13 @@ def test_compiled_code_is_cached_and_says_nothing_then():
     ]
     process = subprocess.run(line, capture_output=True, text=True)
     assert (process.returncode, process.stderr) == (0, "")
+
+
+def test_an_optimum_at_the_edge_of_a_step():
+    """A tariff doubles at 100, and the load must be shared exactly."""
+
+    def model(a, b):
+        return {"cost": torch.where(a < 100, a, 2 * a) + 0.01 * b**2, "load": a + b + 0.001 * a * b}
+
+    problem = Problem(model, variables=dict.fromkeys("ab", (0, 300)), minimize="cost", limits={"load": (210, 210)})
+    assert abs(gap(solve(problem, seed=range(4)), 200)).max() < 1e-7

@@ -2,5 +2,5 @@ defaults: [common, _self_]
 
 name: fields
 sizes:
-  full: {families: 5, cases: 200}
+  full: {families: 6, cases: 200}
   quick: {families: 2, cases: 2}

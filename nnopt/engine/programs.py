@@ -25,8 +25,8 @@ class Posing(NamedTuple):
     compiled: Compiled | None
 
 
-def pose(search: Search, x: Tensor, owner: Tensor) -> Posing:
-    """Designs (D, n) of a model with second derivatives."""
+def pose(search: Search, x: Tensor, owner: Tensor, held: bool = False) -> Posing:
+    """Designs (D, n) of a model with second derivatives. For `held`, see `Model.compiled`."""
     limits, budget, free = search.limits, search.budget, search.space.free
     request = search.referee.request(budget, x, owner)
     search.model.prepare(request)
@@ -51,10 +51,10 @@ def pose(search: Search, x: Tensor, owner: Tensor) -> Posing:
         return evaluations(limits, found, search.facts.with_linear(jacobian), hessian)
 
     limited = grant if budget.calls < np.inf else None
-    if compiled := search.model.compiled(x, request.parameters):
+    if compiled := search.model.compiled(x, request.parameters, held):
         _, posed, elements = compiled
         stepwise = search.watched and len(owner) <= WATCHED
-        inputs = elements[posed.others]
+        inputs = posed.inputs(elements)
         programs = Programs(posed.structure, limits.tolerance, limits.spread, inputs, None, limited, charge, stepwise)
         return Posing(programs, posed.start(elements), compiled)
     structure = dense_structure(search, search.facts.separable)

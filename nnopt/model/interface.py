@@ -140,8 +140,11 @@ class Model(Protocol):
     def prepare(self, request: Request) -> None:
         """Comes before derivatives are asked for at these designs, since finding a compiled copy may take a call."""
 
-    def compiled(self, x: Tensor, parameters: Tensor) -> Compiled | None:
-        """If the model has a copy. Whoever runs it pays for its rows, and has the model confirm what they keep."""
+    def compiled(self, x: Tensor, parameters: Tensor, held: bool = False) -> Compiled | None:
+        """If the model has a copy. Whoever runs it pays for its rows, and has the model confirm what they keep.
+
+        If they are `held`, its program keeps the designs in the smooth pieces that they lie in.
+        """
 
     def distrust(self) -> None:
         """Ends the use of a copy that has disagreed with the model. The next run makes a new one."""

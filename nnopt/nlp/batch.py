@@ -1,7 +1,8 @@
 """Runs the compiled method on n programs, a slice of work at a time. Arrays are NumPy's, with the programs last.
 
 A program that cannot reach its limits minimizes its worst violation instead. That either finds a feasible point, from
-which it starts again, or shows that there is none nearby.
+which it starts again, or shows that there is none nearby. A cold start then has one more try, under a barrier so
+high that it smooths such hollows out.
 """
 
 from collections.abc import Callable, Generator
@@ -22,6 +23,7 @@ from nnopt.problem.checks import Array
 
 COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, in long steps
 PATIENCE, ELASTIC_PATIENCE, LATER_PATIENCE = 8, 20, 15  # idle iterations: before restoration, in it, and after it
+FAR = 3.0  # a distance that pushes a start nearly to the middle of its bounds, under a high barrier
 ELASTIC_START = 1.1  # t
 RESTORED = 0.5  # a program starts again if restoration has left less than this share of its violation
 LEAST_VIOLATION = 1e-6  # that shows a program to be infeasible, by itself and as a share of that at the start
@@ -58,10 +60,40 @@ class Outcome:
     violation: Array = field(init=False)  # there: 0 if it is feasible, and infinite if no point was defined
     converged: Array = field(init=False)
     blocked: Array = field(init=False)  # at a local minimum of the violation, which is then `best`
+    restored: Array = field(init=False)  # to a point that is worth starting from again
 
     def __post_init__(self) -> None:
         self.best, (self.objective, self.violation) = self.x.copy(), np.full((2, self.x.shape[1]), np.inf)
-        self.converged, self.blocked = np.zeros((2, self.x.shape[1]), bool)
+        self.converged, self.blocked, self.restored = np.zeros((3, self.x.shape[1]), bool)
+
+    def note(self, form: Form, at: Array, descents: Descent) -> None:
+        """How the first descents of these programs stand."""
+        size, run = len(self.x), slice(at[0], at[-1] + 1)
+        status, self.objective[run], self.violation[run] = descents.read("status", len(at), "best_violation")
+        vectors, self.converged[run] = descents.read("x", len(at), "multipliers"), status == CONVERGED
+        self.x[:, run], self.best[:, run] = vectors[:size], vectors[size : 2 * size]
+        self.multipliers[form.limits, run] = vectors[2 * size :]
+
+    def note_later(self, form: Form, at: Array, descents: Descent) -> None:
+        """Later descents count where they have done better. Only an optimum beats a least violation."""
+        status, objective, violation = descents.read("status", len(at), "best_violation")
+        x, best, multipliers = np.split(descents.read("x", len(at), "multipliers"), [len(self.x), 2 * len(self.x)])
+        better = (violation < self.violation[at]) | (
+            (violation == self.violation[at]) & (objective < self.objective[at])
+        )
+        kept = (status == CONVERGED) | (better & ~self.blocked[at])
+        self.x[:, at[kept]], self.best[:, at[kept]] = x[:, kept], best[:, kept]
+        self.objective[at[kept]], self.violation[at[kept]] = objective[kept], violation[kept]
+        self.multipliers[form.limits[:, None], at[kept]] = multipliers[:, kept]
+        self.converged[at] = status == CONVERGED
+        self.blocked[at] &= status != CONVERGED
+
+    def note_restoration(self, form: Form, at: Array, descents: Descent) -> None:
+        status, _, _, objective, _, unit = descents.read("status", len(at), "first_violation")
+        self.x[:, at], left = descents.read("x", len(at))[:-1], objective - 1
+        self.blocked[at] = (status == CONVERGED) & (left > LEAST_VIOLATION) & (left * unit > LEAST_VIOLATION)
+        self.restored[at], least = (left < RESTORED) & ~self.blocked[at], at[self.blocked[at]]
+        self.best[:, least], self.objective[least] = self.x[:, least], np.inf
 
 
 def minimize(
@@ -72,46 +104,18 @@ def minimize(
     worth_restoring: Callable[[], Array] | None = None,
 ) -> Iterations:
     """From the points and multipliers in `outcome`. `going_on` tells which of some unfinished programs still should."""
-    ordinary, size, restored = programs.structure.ordinary, len(outcome.x), np.zeros_like(outcome.blocked)
-
-    def record(at: Array, descents: Descent) -> None:
-        status, objective, violation = descents.read("status", len(at), "best_violation")
-        vectors = descents.read("x", len(at), "multipliers")
-        if at[-1] - at[0] < len(at) and np.isinf(outcome.violation[run := slice(at[0], at[-1] + 1)]).all():
-            outcome.x[:, run], outcome.best[:, run] = vectors[:size], vectors[size : 2 * size]
-            outcome.multipliers[ordinary.limits, run] = vectors[2 * size :]
-            outcome.objective[run], outcome.violation[run], outcome.converged[run] = (
-                objective,
-                violation,
-                status == CONVERGED,
-            )
-            return
-        outcome.x[:, at], outcome.multipliers[ordinary.limits[:, None], at] = vectors[:size], vectors[2 * size :]
-        outcome.converged[at], before = status == CONVERGED, outcome.violation[at]
-        better = (
-            (status == CONVERGED) | (violation < before) | ((violation == before) & (objective < outcome.objective[at]))
-        )
-        outcome.best[:, at[better]] = vectors[size : 2 * size, better]
-        outcome.objective[at[better]], outcome.violation[at[better]] = objective[better], violation[better]
-
-    def record_restored(at: Array, descents: Descent) -> None:
-        status, _, _, objective, _, unit = descents.read("status", len(at), "first_violation")
-        x = descents.read("x", len(at))
-        outcome.x[:, at], left = x[:size], objective - 1
-        restored[at] = left < RESTORED
-        outcome.blocked[at] = (status == CONVERGED) & (left > LEAST_VIOLATION) & (left * unit > LEAST_VIOLATION)
-        least = at[outcome.blocked[at]]
-        outcome.best[:, least], outcome.objective[least] = outcome.x[:, least], np.inf
-
-    everyone, multipliers = np.arange(outcome.x.shape[1]), outcome.multipliers[ordinary.limits]
-    yield from _run(programs, ordinary, everyone, outcome.x, multipliers, distance, PATIENCE, record, going_on)
+    ordinary, everyone = programs.structure.ordinary, np.arange(outcome.x.shape[1])
+    multipliers = outcome.multipliers[ordinary.limits]
+    yield from _run(programs, ordinary, everyone, outcome.x, multipliers, distance, PATIENCE, outcome.note, going_on)
     stuck = ~outcome.converged & (outcome.violation < np.inf) & (outcome.violation > 0)
     if not stuck.any() or not len(at := np.flatnonzero(stuck & worth_restoring() if worth_restoring else stuck)):
         return
-    x = np.vstack([outcome.x[:, at], np.full(len(at), ELASTIC_START)])
-    yield from _run(programs, programs.structure.elastic, at, x, None, COLD / 3, ELASTIC_PATIENCE, record_restored)
-    if len(at := at[restored[at] & ~outcome.blocked[at]]):
-        yield from _run(programs, ordinary, at, outcome.x[:, at], None, COLD / 10, LATER_PATIENCE, record)
+    x, elastic = np.vstack([outcome.x[:, at], np.full(len(at), ELASTIC_START)]), programs.structure.elastic
+    yield from _run(programs, elastic, at, x, None, COLD / 3, ELASTIC_PATIENCE, outcome.note_restoration)
+    if len(at := np.flatnonzero(outcome.restored)):
+        yield from _run(programs, ordinary, at, outcome.x[:, at], None, COLD / 10, LATER_PATIENCE, outcome.note_later)
+    if distance >= COLD and len(at := np.flatnonzero(outcome.blocked)):
+        yield from _run(programs, ordinary, at, outcome.x[:, at], None, FAR, PATIENCE, outcome.note_later)
 
 
 def _run(
@@ -122,7 +126,7 @@ def _run(
     multipliers: Array | None,
     distance: float,
     patience: int,
-    record: Callable[[Array, Descent], None],
+    record: Callable[[Form, Array, Descent], None],
     going_on: Callable[[Array], Array] | None = None,
 ) -> Iterations:
     """In waves of as many programs as make a slice of work."""
@@ -148,12 +152,12 @@ def _run(
         try:
             while len(running := _slice(programs, task, threads, at, running)):
                 if together:
-                    record(at, descents)
+                    record(form, at, descents)
                 if going_on:
                     running = running[going_on(at[running])]
                 yield {"unfinished": len(running) + len(positions[wave.stop :])}
         finally:
-            record(at, descents)
+            record(form, at, descents)
         yield {"unfinished": len(positions[wave.stop :])}
 
 

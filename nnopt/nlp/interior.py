@@ -29,6 +29,7 @@ FAR_FROM_LIMITS = 1e-4  # in long steps. Nearer than this, a slope that rises is
 SHORTEST = 1e-5  # α
 # An iteration is idle unless it removes this share of the infeasibility, or in an elastic program this share of t.
 LEAST_PROGRESS, LEAST_FALL = 0.05, 0.01
+CLOSE = 1e-4  # of the objective
 LANDING_MARGIN = 0.3  # the share of the tolerance that an optimum may use
 NEARLY = 10.0  # times the accuracy
 TIGHTENING, LAST_DEMAND = 0.1, 2e-4  # of the accuracy, after each last step that has failed
@@ -135,8 +136,9 @@ def _land(task: Task, descent: Descent, point: Point, landing: Mask) -> None:
     gain, spare, _ = remaining_gains(task, descent, point, True)
     last = descent.demand <= LAST_DEMAND
     feasible = point.violation <= where(last, 1.0, LANDING_MARGIN) * task.tolerance
-    # Where limits leave no room, or at a kink, no accuracy will do. The caller has its own test.
-    landed = landing & feasible & ((gain <= 0.5 * spare) | last)
+    # Where limits leave no room or a slope is infinite, no accuracy will do, so the last try has only to come close.
+    close = without(last, gain > CLOSE * abs(point.objective) + larger(spare, 0.0))
+    landed = landing & feasible & ((gain <= 0.5 * spare) | close)
     if task.program.elastic:
         landed = landing & is_finite(point.violation)
     for i in range(task.program.size):

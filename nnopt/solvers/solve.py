@@ -53,7 +53,7 @@ def solve(
         solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()` or your own; None picks one for the problem.
         parameters, start: dicts by name, or DataFrames. One more leading axis makes a batch.
         refine: run `Local` on the best designs of any other solver.
-        budget: the most rows that the model receives for each instance.
+        budget: the most designs that the model or its compiled copy evaluates for each instance.
         seconds: a deadline for the whole call.
         seed: a sequence of seeds makes a batch of independent runs.
         callback: gets a `Progress` after each step, and may return True to stop.

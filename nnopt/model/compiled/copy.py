@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nnopt.model.compiled.derivatives import Derivatives
-from nnopt.model.compiled.graph import ZERO, Graph, Node
+from nnopt.model.compiled.graph import SEAM, ZERO, Graph, Node
 from nnopt.model.compiled.kinks import EITHER, Restated, restate, signs_of
 from nnopt.model.compiled.lowering import Trace
+from nnopt.model.compiled.pieces import hold
 from nnopt.model.compiled.scheduling import schedule
 from nnopt.native import tape as op
 from nnopt.native.tape import Function
@@ -61,6 +62,12 @@ class Posed(NamedTuple):
     free: Array  # elements
     others: Array  # the elements that its tape takes besides
     kinks: Function | None  # of the elements: the values of any further variables
+    pieces: Function | None  # and the truth values that its tape takes last, if it holds designs to their pieces
+
+    def inputs(self, elements: Array) -> Array:
+        return (
+            elements[self.others] if self.pieces is None else np.vstack([elements[self.others], self.pieces(elements)])
+        )
 
     def start(self, elements: Array) -> Array:
         return elements[self.free] if self.kinks is None else np.vstack([elements[self.free], self.kinks(elements)])
@@ -97,8 +104,9 @@ class Copy:
     """Building a part may raise `Untraceable`, if it turns out too large."""
 
     def __init__(self, statement: Statement) -> None:
-        self._statement, self._posed = statement, dict[bool, Posed]()
-        self.smooth = not any(node[0] in ROUGH for node in statement.nodes)
+        self._statement, self._posed = statement, dict[tuple[bool, bool], Posed]()
+        kinds = {kind for kind, _, _, third in statement.nodes if third != SEAM}
+        self.smooth, self.stepped = kinds.isdisjoint(ROUGH), not kinds.isdisjoint({op.GT, op.GE})
         self._signs = np.array(statement.signs)[:, None]
 
     def _graph(self) -> tuple[Graph, list[int], list[int]]:
@@ -135,31 +143,33 @@ class Copy:
         codes = np.array([code for _, code in real], np.int64)[pattern[1]]
         return Slopes(pattern[0], codes, Function(schedule(graph, elements, entries)))
 
-    def posed(self, elements: Array) -> Posed:
+    def posed(self, elements: Array, held: bool = False) -> Posed:
         """With its kinks restated, unless that rests on the sign of a parameter which has left its range."""
-        posed = self.pose(restating=True)
+        posed = self.pose(True, held)
         if posed.kinks is None or not ((signs_of(elements, elements) & ~self._signs).any()):  # type: ignore[arg-type]
             return posed
-        return self.pose(restating=False)
+        return self.pose(False, held)
 
-    def pose(self, restating: bool) -> Posed:
-        if restating not in self._posed:
-            self._posed[restating] = self._program(restating)
-        return self._posed[restating]
+    def pose(self, restating: bool, held: bool = False) -> Posed:
+        """If `held`, each design stays in its own smooth piece."""
+        if (restating, held) not in self._posed:
+            self._posed[restating, held] = self._program(restating, held)
+        return self._posed[restating, held]
 
-    def _program(self, restating: bool) -> Posed:
+    def _program(self, restating: bool, held: bool) -> Posed:
         stated, (graph, elements, functions) = self._statement, self._graph()
         free, low, high, least = np.array(stated.free).T
         variables, equality = [elements[int(element)] for element in free], [side.equality for side in stated.sides]
         restated = Restated(functions, [], [], [])
         if restating:
             restated = restate(graph, functions, [False, *equality], stated.signs, variables)
-        functions, variables, added = (
-            restated.functions,
-            variables + restated.variables,
-            len(restated.functions) - len(functions),
+        variables += restated.variables
+        inputs = len(elements) + len(restated.variables)
+        functions, comparisons, truths = (
+            hold(graph, restated.functions, variables, inputs) if held else (restated.functions, [], [])
         )
-        weights = [graph.input(len(elements) + len(variables) + i) for i in range(len(functions))]
+        added = len(functions) - 1 - len(equality)
+        weights = [graph.input(inputs + len(truths) + i) for i in range(len(functions))]
         derivatives = Derivatives(graph, functions, variables)
         pattern, slopes = _jacobian(derivatives, functions)
         hessian = derivatives.hessian(weights)
@@ -182,10 +192,12 @@ class Copy:
             relaxable=np.arange(len(functions) - 1) < len(equality),
             jacobian=pattern,
             hessian=np.array(list(hessian), np.int64).reshape(-1, 2).T,
-            tape=schedule(graph, [*variables, *weights, *(elements[i] for i in others)], outputs),
+            tape=schedule(graph, [*variables, *weights, *(elements[i] for i in others), *truths], outputs),
         )
-        kinks = Function(schedule(graph, elements, restated.kinks)) if restated.kinks else None
-        return Posed(structure, free.astype(np.int64), np.array(others, np.int64), kinks)
+        kinks, pieces = (
+            Function(schedule(graph, elements, own)) if own else None for own in (restated.kinks, comparisons)
+        )
+        return Posed(structure, free.astype(np.int64), np.array(others, np.int64), kinks, pieces)
 
 
 _copy = lru_cache(maxsize=8)(Copy)

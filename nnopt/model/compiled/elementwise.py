@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from nnopt.model.compiled.graph import ONE, ZERO, Graph, Untraceable
+from nnopt.model.compiled.graph import ONE, SEAM, ZERO, Graph, Untraceable
 from nnopt.native import tape as op
 
 Rule = Callable[..., int]
@@ -46,20 +46,20 @@ def _clamp(g: Graph, a: int, min: int | None = None, max: int | None = None) -> 
 
 def _sigmoid(g: Graph, a: int) -> int:
     # The exponential never overflows, so a far tail keeps its digits and its derivatives.
-    above = at_least(g, a, ZERO)
+    above = g.node(op.GE, a, ZERO, SEAM)
     small = exp(g, g.where(above, g.neg(a), a))
     return g.div(g.where(above, ONE, small), g.shift(small, 1))
 
 
 def _log_add_exp(g: Graph, a: int, b: int) -> int:
-    first = at_least(g, a, b)
+    first = g.node(op.GE, a, b, SEAM)
     high, low = g.where(first, a, b), g.where(first, b, a)
     return g.add(high, g.node(op.LOG1P, exp(g, g.sub(low, high))))
 
 
 def _softplus(g: Graph, a: int, beta: int = ONE, threshold: int | None = None) -> int:
     scaled = g.mul(a, beta)
-    straight = greater(g, scaled, g.constant(20) if threshold is None else threshold)
+    straight = g.node(op.GT, scaled, g.constant(20) if threshold is None else threshold, SEAM)
     return g.where(straight, a, g.div(g.node(op.LOG1P, exp(g, scaled)), beta))
 
 
@@ -72,11 +72,11 @@ def _gelu(g: Graph, a: int, approximate: str = "none") -> int:
 
 
 def _elu(g: Graph, a: int, alpha: int = ONE, scale: int = ONE, input_scale: int = ONE) -> int:
-    return g.mul(scale, g.where(greater(g, a, ZERO), a, g.mul(alpha, g.node(op.EXPM1, g.mul(a, input_scale)))))
+    return g.mul(scale, g.where(g.node(op.GT, a, ZERO, SEAM), a, g.mul(alpha, g.node(op.EXPM1, g.mul(a, input_scale)))))
 
 
 def _leaky_relu(g: Graph, a: int, slope: int | None = None) -> int:
-    return g.where(greater(g, a, ZERO), a, g.mul(a, g.constant(0.01) if slope is None else slope))
+    return g.add(maximum(g, a, ZERO), g.mul(minimum(g, a, ZERO), g.constant(0.01) if slope is None else slope))
 
 
 def _nan_to_num(g: Graph, a: int, nan: Any = None, posinf: Any = None, neginf: Any = None) -> int:

@@ -7,6 +7,7 @@ from nnopt.native import tape as op
 
 INPUT, CONSTANT = -1, -2
 ZERO, ONE = 0, 1
+SEAM = ONE  # as the third operand of a comparison: the function that it serves is smooth there
 LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
 # An operation and its operands, with ZERO for those that it lacks. An input has its position instead.
@@ -139,3 +140,11 @@ class Graph:
                     uses[b] += 1
                     uses[c] += 1
         return uses
+
+    def depending_on(self, variables: Sequence[int], among: Sequence[int]) -> set[int]:
+        """The variables, and those of some nodes, in their order, that change with them."""
+        moving = set(variables)
+        for v in among:
+            if self.nodes[v][0] >= 0 and not moving.isdisjoint(self.nodes[v][1:]):
+                moving.add(v)
+        return moving

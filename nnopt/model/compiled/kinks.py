@@ -44,10 +44,7 @@ def restate(
     if not any(nodes[v][0] in (op.ABS, op.MAX, op.MIN) for v in used):
         return restated
     effects = _effects(graph, used, functions, equality, _signs(graph, used, signs))
-    moving = set(variables)
-    for v in used:
-        if nodes[v][0] >= 0 and not moving.isdisjoint(nodes[v][1:]):
-            moving.add(v)
+    moving = graph.depending_on(variables, used)
     kinks = {v for v in used if v in moving and effects[v] and effects[v] == _easing(nodes[v][0])}
 
     # A maximum of maxima needs only one variable.

@@ -38,7 +38,7 @@ class SimulatorModel:
     def prepare(self, request: Request) -> None:
         pass
 
-    def compiled(self, x: Tensor, parameters: Tensor) -> None:
+    def compiled(self, x: Tensor, parameters: Tensor, held: bool = False) -> None:
         return None
 
     def distrust(self) -> None:

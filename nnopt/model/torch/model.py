@@ -68,10 +68,10 @@ class TorchModel:
             compile_copy(known, self.caller, x, parameters, values, limits.typical)
         self._known = known
 
-    def compiled(self, x: Tensor, parameters: Tensor) -> Compiled | None:
+    def compiled(self, x: Tensor, parameters: Tensor, held: bool = False) -> Compiled | None:
         def pose(copy: Copy) -> Compiled:
             elements = self.caller.elements(x, parameters)
-            return Compiled(copy, copy.posed(elements), elements)
+            return Compiled(copy, copy.posed(elements, held), elements)
 
         compiled = self._from_copy(pose)
         self._path = "compiled" if compiled else self._path

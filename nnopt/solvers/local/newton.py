@@ -10,7 +10,7 @@ from nnopt.engine.loop import Steps
 from nnopt.engine.programs import pose
 from nnopt.engine.search import Search
 from nnopt.model.interface import Compiled
-from nnopt.nlp.batch import Outcome, minimize
+from nnopt.nlp.batch import COLD, Iterations, Outcome, Programs, minimize
 from nnopt.problem.batches import on_host, take
 from nnopt.problem.checks import Array
 from nnopt.problem.ranking import UNDEFINED, is_feasible, key_of
@@ -37,7 +37,6 @@ def newton(
     if multipliers is None or multipliers.shape != shape:
         multipliers = torch.zeros(shape, dtype=torch.float64, device="cpu")
     outcome = Outcome(start.copy(), on_host(multipliers).copy())
-    ends = _Ends(search, x, owner, outcome)
     race = _Race(on_host(owner), outcome) if rivals and len(owner) > search.instances else None
     # On curved equalities, how soon a start converges says too little about where the others are going. And with a
     # compiled copy, a straggler costs little.
@@ -48,30 +47,37 @@ def newton(
             return np.zeros_like(outcome.converged)
         return race.worth_restoring() if race else np.ones_like(outcome.converged)
 
-    try:
-        with closing(minimize(programs, outcome, distance, going_on, worth_restoring)) as steps:
-            for metrics in steps:
-                if programs.stepwise:
-                    ends.keep_progress()
-                yield metrics
-    except (GeneratorExit, KeyboardInterrupt):
-        if compiled:
-            ends.keep_progress()
-        raise
+    ends = _Ends(search, x, owner, outcome)
+    yield from ends.follow(minimize(programs, outcome, distance, going_on, worth_restoring), programs)
     key = ends.keys(seen=compiled is None)
     if compiled and not ends.agrees(compiled):
         search.model.distrust()
         search.referee.refresh(search.budget)
         return (yield from newton(search, x, owner, distance, rivals))
-    fields = (
-        outcome.best[: len(search.space.free)],
-        outcome.multipliers,
-        key,
-        outcome.converged,
-        outcome.blocked,
-    )
+    if compiled and compiled.copy.stepped:
+        yield from _within_pieces(search, x, owner, outcome, exploring=race is not None)
+    fields = outcome.best[: len(search.space.free)], outcome.multipliers, key, outcome.converged, outcome.blocked
     reached = Reached(*(torch.from_numpy(field).to(x.device) for field in fields))
     return reached._replace(converged=reached.converged & is_feasible(reached.key))
+
+
+def _within_pieces(search: Search, x: Tensor, owner: Tensor, outcome: Outcome, exploring: bool) -> Steps[None]:
+    """Descents that keep to one side of each of the model's steps, and so make no claim.
+
+    They go on from those that have stalled, perhaps at a step. If `exploring`, they also begin at the starts `x`.
+    """
+    free = search.space.free
+    at = torch.from_numpy(np.flatnonzero(~outcome.converged & ~outcome.blocked & (outcome.violation < np.inf)))
+    stalled = take(x, at).index_copy_(0, free, torch.from_numpy(outcome.x[: len(free)])[:, at])
+    x, owner = (torch.cat([stalled, x], 1), torch.cat([owner[at], owner])) if exploring else (stalled, owner[at])
+    if not len(owner):
+        return
+    programs, start, _ = pose(search, x, owner, held=True)
+    held = Outcome(start.copy(), np.zeros((len(programs.structure.equality), len(owner))))
+    ends = _Ends(search, x, owner, held)
+    none = np.zeros_like(held.converged)  # is worth restoring, since many a piece has no feasible design
+    yield from ends.follow(minimize(programs, held, COLD / 3, worth_restoring=lambda: none), programs)
+    ends.keys(seen=programs.feed is not None)
 
 
 class _Ends:
@@ -91,7 +97,20 @@ class _Ends:
         moved = torch.from_numpy(points[: len(free)]).to(x.device)
         return moved if len(free) == len(x) else x.index_copy(0, free, moved), owner
 
-    def keep_progress(self) -> None:
+    def follow(self, iterations: Iterations, programs: Programs) -> Steps[None]:
+        """What has been reached is kept, however they end."""
+        try:
+            with closing(iterations):
+                for metrics in iterations:
+                    if programs.stepwise:
+                        self._keep_progress()
+                    yield metrics
+        except (GeneratorExit, KeyboardInterrupt):
+            if programs.feed is None:
+                self._keep_progress()
+            raise
+
+    def _keep_progress(self) -> None:
         claimed = np.array([self._outcome.violation, self._outcome.objective])
         if len(at := (claimed != self._claimed).any(0).nonzero()[0]):
             self._claimed, found = claimed, self._search.referee.confirm(*self._designs(at))
@@ -101,7 +120,7 @@ class _Ends:
         """Of the best points, which the model has `seen` already if it has no copy."""
         search, outcome = self._search, self._outcome
         if not seen:
-            self.keep_progress()
+            self._keep_progress()
             return self._keys
         # Derivatives leave out the terms of discrete variables, which may make a design feasible.
         if search.referee.near_zero and search.space.any_discrete and len(at := (outcome.violation == 0).nonzero()[0]):
