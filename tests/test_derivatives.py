@@ -109,6 +109,15 @@ OPERATIONS = {
     "matrices": lambda x, y: (x.view(-1, 2, 2) @ y.view(-1, 2, 2).mT).triu().flatten(1) + torch.diag_embed(x).sum(1),
     "cross": lambda x, y: functional.pad(torch.linalg.cross(x[:, :3], y[:, 1:]), (0, 1)),
     "float32_module": lambda x, y: LAYER(x * y).tanh(),
+    "more_activations": lambda x, y: functional.celu(y - 0.55, 2) + functional.logsigmoid(x) * y.sigmoid().logit(),
+    "losses": lambda x, y: (
+        functional.huber_loss(x, y, reduction="none", delta=0.21)
+        * functional.smooth_l1_loss(y, x * x, reduction="none")
+    ),
+    "normalized": lambda x, y: (
+        functional.layer_norm(x + MATRIX[0], [SIZE], MATRIX[2]) * functional.batch_norm(y, MATRIX[0], 1 + MATRIX[2])
+    ),
+    "float32_mask": lambda x, y: (x > 0.45).float() * y**2 + x / 49,
     "constant": lambda x, y: torch.ones_like(x) + (x - x) * y,
     **{function.__name__: function for function in (written, partly_written, masked, looped)},
 }

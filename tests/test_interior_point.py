@@ -314,3 +314,59 @@ def test_an_optimum_at_the_edge_of_a_step():
 
     problem = Problem(model, variables=dict.fromkeys("ab", (0, 300)), minimize="cost", limits={"load": (210, 210)})
     assert abs(gap(solve(problem, seed=range(4)), 200)).max() < 1e-7
+
+
+@pytest.mark.parametrize(
+    ("model", "optimum"),
+    [
+        (lambda x, y, z: 6 * torch.maximum(x, 1 - x) / (y * z**2), 3 / 8),
+        (lambda x, y, z: (x - 0.3).abs() * (y + z) + y * z, 1),
+        (lambda x, y, z: 1 / torch.minimum(x + 1.5, 2 - x) + y + z, 2 + 1 / 1.75),
+        (lambda x, y, z: torch.maximum((x - 1).abs(), x.abs()) ** 1.5 + y + z, 2 + 0.5**1.5),
+        (lambda x, y, z: torch.stack([x - y, z + 2 * x], 1).abs().amax(1) ** 2, 1),
+    ],
+)
+def test_kinks_inside_products_and_powers(model, optimum):
+    result = solve(Problem(model, variables={"x": (-1, 1), "y": (1, 2), "z": (1, 2)}), Local())
+    assert result.objective == pytest.approx(optimum, abs=1e-7) and result.evaluations < 100
+
+
+def test_a_parameter_outside_its_sign_spoils_only_the_kinks_that_it_weighs():
+    def model(c, shift):
+        return (c @ POWERS - WAVE - shift[:, None]).abs().sum(1)
+
+    problem = Problem(model, variables={"c": Real(None, None, size=6)}, parameters={"shift": (0, 1)})
+    result = solve(problem, Local(), parameters={"shift": [0.5, -0.1]})
+    assert abs(gap(result, least_by_linear_programming(each=True))).max() < 1e-6
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda p: (p / 10 <= 0.3) * 1.0,
+        lambda p: (p / 49).floor(),
+        lambda p: p // 0.1,
+        lambda p: (0.1 * p * 3 + 0.1 <= 1) * 1.0,
+    ],
+)
+def test_steps_fall_just_where_the_models_own_do(step):
+    problem = Problem(lambda x, p: (x - step(p)) ** 2, variables={"x": (-1, 1000)}, parameters={"p": (0, 99)})
+    result = solve(problem, Local(), parameters={"p": (cases := torch.arange(100.0).double())})
+    assert result.path == "compiled" and torch.allclose(result.x["x"], step(cases).double(), atol=1e-6)
+
+
+def test_a_write_through_numpy_is_recorded():
+    def model(x):
+        center = torch.zeros(1)
+        center.numpy()[0] = 1e-7
+        return (x - center) ** 2
+
+    assert float(solve(Problem(model, variables={"x": (-2, 2)})).x["x"]) == pytest.approx(1e-7, rel=1e-3)
+
+
+def test_an_output_that_is_only_reported_need_not_compile():
+    def model(x):
+        return {"f": (x - torch.arange(3)).square().sum(1), "largest": x.argmax(1)}
+
+    result = solve(Problem(model, variables={"x": Real(-5, 5, size=3)}, minimize="f"))
+    assert result.path == "compiled" and result.outputs["largest"] == 2

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnopt.model.compiled.elementwise import RULES, Rule, absolute, exp, log, maximum, minimum, sqrt, truth
-from nnopt.model.compiled.graph import ONE, ZERO, Graph, Untraceable
+from nnopt.model.compiled.graph import ONE, SEAM, ZERO, Graph, Untraceable
 from nnopt.native import tape as op
 from nnopt.problem.checks import Array
 
@@ -126,11 +126,36 @@ def _cross(g: Graph, a: Array, b: Array, dim: int = -1) -> Array:
 
 
 def _loss(rule: Rule) -> Callable[..., Array]:
-    def loss(g: Graph, a: Array, b: Array, reduction: int = 1) -> Array:
-        losses = each(g, rule, a, b)
+    def loss(g: Graph, a: Array, b: Array, reduction: int = 1, width: float = 1.0) -> Array:
+        losses = each(g, rule, each(g, Graph.sub, a, b), width)
         return _reduced([_mean, Graph.sum][reduction - 1], g, losses) if reduction else losses
 
     return loss
+
+
+def _huber(g: Graph, error: int, width: float) -> int:
+    size = absolute(g, error)
+    near, far = g.scale(g.mul(error, error), 0.5), g.scale(g.shift(size, -width / 2), width)
+    return g.where(g.node(op.GT, size, g.constant(width), SEAM), far, near)
+
+
+def _normalized(g: Graph, a: Array, mean: Any, variance: Any, eps: float, weight: Any, bias: Any) -> Array:
+    scale = each(g, lambda g, v: g.div(ONE, sqrt(g, g.shift(v, eps))), variance)
+    a = each(g, Graph.mul, each(g, Graph.sub, a, mean), scale)
+    return each(g, Graph.add, each(g, Graph.mul, a, ONE if weight is None else weight), ZERO if bias is None else bias)
+
+
+def _layer_norm(g: Graph, a: Array, shape: list[int], weight: Any, bias: Any, eps: float) -> Array:
+    axes = list(range(-len(shape), 0))
+    return _normalized(g, a, _reduced(_mean, g, a, axes, True), _variance(g, a, axes, 0, True), eps, weight, bias)
+
+
+def _batch_norm(g: Graph, a: Array, *others: Any) -> Array:
+    *by_channel, training, _, eps = others
+    if training:
+        raise Untraceable("a BatchNorm in training mode, which mixes rows")
+    weight, bias, mean, variance = (p if p is None else p.reshape(-1, *[1] * (a.ndim - 2)) for p in by_channel)
+    return _normalized(g, a, mean, variance, eps, weight, bias)
 
 
 def gathered(g: Graph, totals: Array, places: Array, values: Array, how: str = "sum", own: bool = True) -> Array:
@@ -179,5 +204,11 @@ ARRAY_RULES: dict[str, Callable[..., Any]] = {
     "addmv": _plus(_by_vector),
     "dot": lambda g, a, b: _by_vector(g, a[None], b).reshape(()),
     "linalg_cross": _cross,
-    "mse_loss": _loss(lambda g, a, b: g.raised(g.sub(a, b), 2)),
+    "mse_loss": _loss(lambda g, error, _: g.mul(error, error)),
+    "huber_loss": _loss(_huber),
+    "smooth_l1_loss": _loss(
+        lambda g, error, beta: g.scale(_huber(g, error, beta), 1 / beta) if beta else absolute(g, error)
+    ),
+    "native_layer_norm": _layer_norm,
+    "native_batch_norm": _batch_norm,
 }

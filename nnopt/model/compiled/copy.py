@@ -1,13 +1,14 @@
 """`Copy`: a torch model's values, sparse derivatives and program, as tapes. Each is built when it is first needed."""
 
+import math
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
 from nnopt.model.compiled.derivatives import Derivatives
-from nnopt.model.compiled.graph import SEAM, ZERO, Graph, Node
-from nnopt.model.compiled.kinks import EITHER, Restated, restate, signs_of
+from nnopt.model.compiled.graph import SEAM, STEPS, UNKNOWN, ZERO, Graph, Node
+from nnopt.model.compiled.kinks import Range, Restated, restate
 from nnopt.model.compiled.lowering import Trace
 from nnopt.model.compiled.pieces import hold
 from nnopt.model.compiled.scheduling import schedule
@@ -17,6 +18,7 @@ from nnopt.nlp.structure import Structure
 from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits, Side
 from nnopt.problem.space import Space
+from nnopt.problem.variables import Choice
 
 # Beyond this many nodes, products of whole tensors are faster than a tape: as in a large network, or a dense Hessian.
 # Autograd in turn pays for each variable, and for each step that the model takes.
@@ -24,7 +26,7 @@ NODES, NODES_PER_VARIABLE, NODES_PER_STEP, MOST_NODES = 500_000, 600, 200, 8_000
 VALUES_SHARE = 1 / 4  # of those, that the values alone may take
 # Values agree within this share of their own and their typical size, and this share of the design's largest number.
 AGREEMENT, ROUNDING = 1e-6, 1e-10
-ROUGH = {op.ABS, op.MAX, op.MIN, op.GT, op.GE, op.EQ, op.FLOOR, op.ROUND}
+ROUGH = {op.ABS, op.MAX, op.MIN, *STEPS}
 
 
 def node_limit(variables: int, steps: int) -> int:
@@ -42,7 +44,8 @@ class Statement(NamedTuple):
     sides: tuple[Side, ...]
     unjudged: tuple[int, ...]  # rows
     absolute: tuple[float, ...]
-    signs: tuple[int, ...]  # that each element may have
+    ranges: tuple[Range, ...]  # of the variables' elements
+    signs: tuple[Range, ...]  # and of the parameters', up to 0 or without end
     real: tuple[tuple[int, int], ...]  # the element and the code of each real variable
     free: tuple[tuple[int, float, float, float], ...]  # the element, bounds and least size of each free one
 
@@ -75,24 +78,29 @@ class Posed(NamedTuple):
 
 def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, limit: int) -> "Copy":
     """Equal problems share one, so that stating a problem again costs no new derivatives."""
-    elements, signs = dict[int, int](), list[int]()
-    for part in (space, parameter_space):
-        for name, variable in part.variables.items():
-            if part is space:
-                elements |= dict(enumerate(range(len(signs), len(signs) + len(variable.low)), part.slices[name].start))
-            ranges = [(-1.0, 1.0)] * len(trace.named[name]) if name in part.tables else zip(variable.low, variable.high)
-            signs += [int(signs_of(low, high)) or EITHER for low, high in ranges]
-    free = space.free.tolist()
+    elements, ranges = dict[int, int](), list[Range]()
+    for name, variable in space.variables.items():
+        elements |= dict(enumerate(range(len(ranges), len(ranges) + len(variable.low)), space.slices[name].start))
+        if isinstance(variable, Choice):
+            ends = (np.resize(end, len(trace.named[name])) for end in (variable.table.min(0), variable.table.max(0)))
+            ranges += zip(*(end.tolist() for end in ends))
+        else:
+            ranges += zip(variable.low.tolist(), variable.high.tolist())
+    # A parameter may leave its range, but seldom its sign.
+    low, high = parameter_space.low[:, 0].tolist(), parameter_space.high[:, 0].tolist()
+    signs = [(0.0 if least >= 0 else -math.inf, 0.0 if most <= 0 else math.inf) for least, most in zip(low, high)]
+    free, values = space.free.tolist(), tuple(node for name in limits.shapes for node in trace.named[name])
     return _copy(
         Statement(
             nodes=tuple(trace.graph.nodes),
             constants=tuple(trace.graph.constants.items()),
             limit=limit,
-            values=tuple(node for name in limits.shapes for node in trace.named[name]),
+            values=values,
             objective=(limits.objective_row, limits.problem.sign),
             sides=tuple(limits.sides),
-            unjudged=tuple(limits.unjudged.tolist()),
+            unjudged=tuple(row for row in limits.unjudged.tolist() if values[row] != UNKNOWN),
             absolute=tuple((limits.absolute[:, 0] / limits.tolerance).tolist()),
+            ranges=tuple(ranges),
             signs=tuple(signs),
             real=tuple((elements[code], code) for code in space.real.tolist()),
             free=tuple(zip([elements[code] for code in free], *(part.tolist() for part in space.free_bounds))),
@@ -104,10 +112,11 @@ class Copy:
     """Building a part may raise `Untraceable`, if it turns out too large."""
 
     def __init__(self, statement: Statement) -> None:
-        self._statement, self._posed = statement, dict[tuple[bool, bool], Posed]()
+        self._statement, self._posed = statement, dict[tuple[bool, bool, bool], Posed]()
         kinds = {kind for kind, _, _, third in statement.nodes if third != SEAM}
         self.smooth, self.stepped = kinds.isdisjoint(ROUGH), not kinds.isdisjoint({op.GT, op.GE})
-        self._signs = np.array(statement.signs)[:, None]
+        self._signs = np.reshape(statement.signs, (-1, 2, 1)).swapaxes(0, 1)
+        self._known = np.array(statement.values)[:, None] != UNKNOWN
 
     def _graph(self) -> tuple[Graph, list[int], list[int]]:
         """A graph to add to, its elements, and its objective and residuals."""
@@ -117,17 +126,17 @@ class Copy:
         for side in stated.sides:
             end = graph.constant(side.constant) if side.end is None else values[side.end]
             functions.append(graph.scale(graph.sub(values[side.value], end), side.sign))
-        return graph, [graph.input(i) for i in range(len(stated.signs))], functions
+        return graph, [graph.input(i) for i in range(len(stated.ranges) + len(stated.signs))], functions
 
     @cached_property
     def values(self) -> Function:
         graph, elements, _ = self._graph()
-        return Function(schedule(graph, elements, self._statement.values))
+        return Function(schedule(graph, elements, [max(node, ZERO) for node in self._statement.values]))
 
     def agrees(self, elements: Array, values: Array, typical: Array) -> Array:
         """For each design, whether the model's own `values` (V, n) are the copy's, wherever they are finite."""
         with np.errstate(invalid="ignore", over="ignore"):
-            sizes, finite = np.abs(values), np.isfinite(values)
+            sizes, finite = np.abs(values), np.isfinite(values) & self._known
             largest = np.maximum(sizes.max(0, initial=0, where=finite), np.abs(elements).max(0))
             close = (
                 np.abs(self.values(elements) - values) <= AGREEMENT * (sizes + typical[:, None]) + ROUNDING * largest
@@ -144,25 +153,27 @@ class Copy:
         return Slopes(pattern[0], codes, Function(schedule(graph, elements, entries)))
 
     def posed(self, elements: Array, held: bool = False) -> Posed:
-        """With its kinks restated, unless that rests on the sign of a parameter which has left its range."""
+        """With its kinks restated, except those that rest on a parameter's sign if one has left its range."""
         posed = self.pose(True, held)
-        if posed.kinks is None or not ((signs_of(elements, elements) & ~self._signs).any()):  # type: ignore[arg-type]
+        if posed.kinks is None:
             return posed
-        return self.pose(False, held)
+        (low, high), parameters = self._signs, elements[len(self._statement.ranges) :]
+        return self.pose(True, held, signed=bool(((parameters >= low) & (parameters <= high)).all()))
 
-    def pose(self, restating: bool, held: bool = False) -> Posed:
+    def pose(self, restating: bool, held: bool = False, signed: bool = True) -> Posed:
         """If `held`, each design stays in its own smooth piece."""
-        if (restating, held) not in self._posed:
-            self._posed[restating, held] = self._program(restating, held)
-        return self._posed[restating, held]
+        if (kind := (restating, held, signed)) not in self._posed:
+            self._posed[kind] = self._program(*kind)
+        return self._posed[kind]
 
-    def _program(self, restating: bool, held: bool) -> Posed:
+    def _program(self, restating: bool, held: bool, signed: bool) -> Posed:
         stated, (graph, elements, functions) = self._statement, self._graph()
         free, low, high, least = np.array(stated.free).T
         variables, equality = [elements[int(element)] for element in free], [side.equality for side in stated.sides]
         restated = Restated(functions, [], [], [])
         if restating:
-            restated = restate(graph, functions, [False, *equality], stated.signs, variables)
+            signs = stated.signs if signed else [(-math.inf, math.inf)] * len(stated.signs)
+            restated = restate(graph, functions, [False, *equality], [*stated.ranges, *signs], variables)
         variables += restated.variables
         inputs = len(elements) + len(restated.variables)
         functions, comparisons, truths = (

@@ -129,6 +129,7 @@ class Derivatives:
         self._partials[v] = partials
         kind, a, b, _ = graph.nodes[v]
         linear = kind == op.ADD or (kind == op.MUL and (a not in combined or b not in combined))
+        linear |= kind == op.DIV and b not in combined
         for operand, _ in moving:
             if not linear or self._uses[operand] > 1:
                 self._base(operand)
@@ -171,11 +172,7 @@ class Derivatives:
         From the last base to the first, each passes its curvatures on to what it is made of, until only variables
         have any: edge pushing (Gower and Mello, A new framework for the computation of Hessians, 2012).
         """
-        graph, add, times, edges = self._graph, self._graph.add, self._times, self._curvatures(weights)
-
-        def join(p: int, q: int, weight: int) -> None:
-            own, other = edges[max(p, q)], min(p, q)
-            own[other] = add(own.get(other, ZERO), weight)
+        graph, times, edges = self._graph, self._times, self._curvatures(weights)
 
         for base, terms in sorted(self._made_of.items(), reverse=True):
             own, written = edges.pop(base, {}), self._written[base]
@@ -186,12 +183,18 @@ class Derivatives:
                 for p, factor in parts.items():
                     scaled = times(weight, factor)
                     if other != base:
-                        join(p, other, graph.scale(scaled, 2) if p == other else scaled)
+                        self._join(edges, p, other, graph.scale(scaled, 2) if p == other else scaled)
                     for q, second in parts.items() if other == base else ():
                         if q <= p:
-                            join(p, q, times(scaled, second))
+                            self._join(edges, p, q, times(scaled, second))
         cells = {(self._positions[p], self._positions[q]): node for p in edges for q, node in edges[p].items()}
         return {(max(cell), min(cell)): node for cell, node in cells.items() if node != ZERO}
+
+    def _join(self, edges: defaultdict[int, Sparse], p: int, q: int, weight: int) -> None:
+        """An edge is kept with the end that will pass it on first: the later base, and any base before a variable."""
+        if (p in self._made_of, p) < (q in self._made_of, q):
+            p, q = q, p
+        edges[p][q] = self._graph.add(edges[p].get(q, ZERO), weight)
 
     def _curvatures(self, weights: Sequence[int]) -> defaultdict[int, Sparse]:
         """The backward sweep. It gives the lower triangle of a symmetric W over the bases, with H = Σ W_pq ∇p ∇qᵀ."""
@@ -209,6 +212,5 @@ class Derivatives:
                 if p in combined and q in combined and (factor := times(adjoint, bend)) != ZERO:
                     (first, first_factor), (second, second_factor) = self._base(p), self._base(q)
                     factor = times(graph.scale(factor, 2) if first == second else factor, first_factor)
-                    own, other = curvatures[max(first, second)], min(first, second)
-                    own[other] = add(own.get(other, ZERO), times(factor, second_factor))
+                    self._join(curvatures, first, second, times(factor, second_factor))
         return curvatures

@@ -36,7 +36,11 @@ def truncated(g: Graph, a: int) -> int:
 def _divided(g: Graph, a: int, b: int, rounding_mode: str | None = None) -> int:
     if rounding_mode is None:
         return g.div(a, b)
-    return (floor if rounding_mode == "floor" else truncated)(g, g.node(op.DIV, a, b))
+    if rounding_mode == "trunc":
+        return truncated(g, g.node(op.DIV, a, b))
+    # The quotient may have been rounded up to a whole number, as 1 / 0.1 is. The exact remainder shows that.
+    whole = floor(g, g.node(op.DIV, a, b))
+    return g.sub(whole, greater(g, ZERO, g.mul(g.node(op.FUSED, g.neg(whole), b, a), b)))
 
 
 def _clamp(g: Graph, a: int, min: int | None = None, max: int | None = None) -> int:
@@ -69,6 +73,10 @@ def _gelu(g: Graph, a: int, approximate: str = "none") -> int:
     else:
         bend = g.node(op.TANH, g.scale(g.add(a, g.scale(g.raised(a, 3), 0.044715)), math.sqrt(2 / math.pi)))
     return g.mul(g.scale(a, 0.5), g.shift(bend, 1))
+
+
+def _logit(g: Graph, a: int) -> int:
+    return log(g, g.div(a, g.sub(ONE, a)))
 
 
 def _elu(g: Graph, a: int, alpha: int = ONE, scale: int = ONE, input_scale: int = ONE) -> int:
@@ -124,6 +132,11 @@ RULES: dict[str, Rule] = {
     "gelu": _gelu,
     "elu": _elu,
     "leaky_relu": _leaky_relu,
+    "celu": lambda g, a, alpha=ONE: _elu(g, a, alpha, ONE, g.div(ONE, alpha)),
+    "mish": lambda g, a: g.mul(a, g.node(op.TANH, _softplus(g, a))),
+    "log_sigmoid_forward": lambda g, a: g.neg(_log_add_exp(g, ZERO, g.neg(a))),
+    "logit": lambda g, a, eps=None: _logit(g, a if eps is None else _clamp(g, a, eps, g.sub(ONE, eps))),
+    "_prelu_kernel": _leaky_relu,
     "relu": lambda g, a: maximum(g, a, ZERO),
     "maximum": maximum,
     "minimum": minimum,

@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from nnopt.native import tape as op
 
 INPUT, CONSTANT = -1, -2
+UNKNOWN = -1  # in place of a node
 ZERO, ONE = 0, 1
+STEPS = {op.GT, op.GE, op.EQ, op.FLOOR, op.ROUND}
 SEAM = ONE  # as the third operand of a comparison: the function that it serves is smooth there
 LONGEST_PRODUCT = 16  # whole powers up to this are multiplied out
 
@@ -18,12 +20,21 @@ class Untraceable(Exception):
     """The model has no compiled copy. The message names the cause."""
 
 
+def _is_binary(number: float) -> bool:
+    """Whether it is a power of 2, by which products are exact."""
+    return abs(math.frexp(number)[0]) == 0.5
+
+
 class Graph:
     """Operands come before the nodes that use them."""
 
     def __init__(self, limit: int, nodes: Iterable[Node] = (), constants: Iterable[tuple[int, float]] = ()) -> None:
-        """It refuses to grow beyond `limit` nodes."""
+        """It refuses to grow beyond `limit` nodes.
+
+        A new one is `exact`: it rounds as the model does, since the last digit can decide a comparison.
+        """
         self.limit, self.nodes, self.constants = limit, list(nodes), dict(constants)
+        self.exact = not self.nodes
         self._numbers = {self.constants.get(number, node): number for number, node in enumerate(self.nodes)}
         self.constant(0.0), self.constant(1.0)
 
@@ -74,7 +85,9 @@ class Graph:
             return self.constant(constants[a] * constants[b])
         kind, factor, rest, _ = self.nodes[b]
         if kind == op.MUL and factor in constants and 1e-100 < abs(both := constants[a] * constants[factor]) < 1e100:
-            return self.mul(self.constant(both), rest)
+            rounds_alike = not self.exact or _is_binary(constants[a]) or _is_binary(constants[factor])
+            if rounds_alike:
+                return self.mul(self.constant(both), rest)
         return self.node(op.MUL, a, b)
 
     def masked(self, a: int, b: int) -> int:
@@ -96,7 +109,8 @@ class Graph:
         return self.add(a, self.neg(b))
 
     def div(self, a: int, b: int) -> int:
-        if 1e-100 < abs(self.constants.get(b, 0)) < 1e100:
+        divisor = self.constants.get(b, 0)
+        if 1e-100 < abs(divisor) < 1e100 and (not self.exact or _is_binary(divisor)):
             return self.scale(a, 1 / self.constants[b])
         return self.node(op.DIV, a, b)
 

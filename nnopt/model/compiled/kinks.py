@@ -9,13 +9,16 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from nnopt.model.compiled.graph import CONSTANT, INPUT, Graph
+from nnopt.model.compiled.graph import CONSTANT, INPUT, ZERO, Graph
 from nnopt.native import tape as op
 
 # Sets of signs: those that a node may have, or the ways in which its growth may change the functions.
 UP, DOWN, EITHER = 1, 2, 3
 INCREASING = {op.SQRT, op.EXP, op.EXPM1, op.LOG, op.LOG1P, op.SINH, op.ASINH, op.TANH, op.ERF}
 NEVER_NEGATIVE = {op.SQRT, op.EXP, op.ABS, op.COSH, op.ERFC, op.ACOS, op.GT, op.GE, op.EQ}
+
+
+Range = tuple[float, float]
 
 
 class Restated(NamedTuple):
@@ -25,8 +28,8 @@ class Restated(NamedTuple):
     bounds: list[tuple[float, float]]
 
 
-def signs_of(low: float, high: float) -> int:
-    return UP * (high > 0) | DOWN * (low < 0)
+def _signs(low: float, high: float) -> int:
+    return UP * (not high <= 0) | DOWN * (not low >= 0)
 
 
 def _times(first: int, second: int) -> int:
@@ -35,15 +38,17 @@ def _times(first: int, second: int) -> int:
 
 
 def restate(
-    graph: Graph, functions: Sequence[int], equality: Sequence[bool], signs: Sequence[int], variables: Sequence[int]
+    graph: Graph, functions: Sequence[int], equality: Sequence[bool], ranges: Sequence[Range], variables: Sequence[int]
 ) -> Restated:
-    """`signs` are those of the graph's inputs, and `equality` tells of each function whether it must be 0."""
+    """`ranges` are those of the graph's inputs, and `equality` tells of each function whether it must be 0."""
     nodes, uses = graph.nodes, graph.uses(functions)
     used = [v for v, count in enumerate(uses) if count]
     restated = Restated(list(functions), [], [], [])
     if not any(nodes[v][0] in (op.ABS, op.MAX, op.MIN) for v in used):
         return restated
-    effects = _effects(graph, used, functions, equality, _signs(graph, used, signs))
+    effects = _effects(
+        graph, used, functions, equality, {v: _signs(*ends) for v, ends in _ranges(graph, used, ranges).items()}
+    )
     moving = graph.depending_on(variables, used)
     kinks = {v for v in used if v in moving and effects[v] and effects[v] == _easing(nodes[v][0])}
 
@@ -61,7 +66,7 @@ def restate(
     for v in used:
         kind, a, b, c = nodes[v]
         if v in pieces:
-            new[v], side = graph.input(len(signs) + len(restated.kinks)), 1 if effects[v] == UP else -1
+            new[v], side = graph.input(len(ranges) + len(restated.kinks)), 1 if effects[v] == UP else -1
             fixed = [side * sign * graph.constants[piece] for piece, sign in pieces[v] if piece in graph.constants]
             least = max(fixed, default=-math.inf)
             restated.variables.append(new[v])
@@ -81,23 +86,39 @@ def _easing(kind: int) -> int:
     return {op.ABS: UP, op.MAX: UP, op.MIN: DOWN}.get(kind, 0)
 
 
-def _signs(graph: Graph, used: list[int], inputs: Sequence[int]) -> dict[int, int]:
-    signs: dict[int, int] = {}
+def _ranges(graph: Graph, used: list[int], inputs: Sequence[Range]) -> dict[int, Range]:
+    """Interval arithmetic, as far as signs need it."""
+    ranges: dict[int, Range] = {}
     for v in used:
         kind, a, b, c = graph.nodes[v]
-        if kind == INPUT:
-            signs[v] = inputs[a]
-        elif kind == CONSTANT:
-            signs[v] = signs_of(graph.constants[v], graph.constants[v])
-        elif kind in NEVER_NEGATIVE or (kind == op.MUL and a == b) or (kind == op.POW and signs[a] == UP):
-            signs[v] = UP
-        elif kind in (op.MUL, op.DIV):
-            signs[v] = _times(signs[a], signs[b])
+        if kind in (INPUT, CONSTANT):
+            ranges[v] = inputs[a] if kind == INPUT else (graph.constants[v], graph.constants[v])
+            continue
+        (low, high), (least, most) = ranges[a], ranges[b]
+        if kind in NEVER_NEGATIVE or (kind == op.MUL and a == b) or (kind == op.POW and low >= 0):
+            ranges[v] = 0.0, math.inf
+        elif kind == op.ADD:
+            ranges[v] = low + least, high + most
+        elif kind == op.MUL or (kind == op.DIV and (least >= 0 or most <= 0)):
+            factors = [1 / end if end else math.copysign(math.inf, least + most) for end in ranges[b]]
+            corners = [
+                p * q if p and q else 0.0 for p in (low, high) for q in (factors if kind == op.DIV else ranges[b])
+            ]
+            ranges[v] = min(corners), max(corners)
         elif kind in (op.MAX, op.MIN):
-            signs[v] = (signs[a] | signs[b]) & _easing(kind) | signs[a] & signs[b]
+            extreme = max if kind == op.MAX else min
+            ranges[v] = extreme(low, least), extreme(high, most)
+        elif kind == op.WHERE:
+            ranges[v] = min(least, ranges[c][0]), max(most, ranges[c][1])
         else:
-            signs[v] = {op.ADD: signs[a] | signs[b], op.WHERE: signs[b] | signs[c]}.get(kind, EITHER)
-    return signs
+            ranges[v] = -math.inf, math.inf
+    return ranges
+
+
+def _is_ramp(graph: Graph, v: int) -> bool:
+    """Whether its kink lies where it is 0, so that its powers are smooth."""
+    kind, a, b, _ = graph.nodes[v]
+    return kind == op.ABS or (kind in (op.MAX, op.MIN) and ZERO in (a, b))
 
 
 def _effects(
@@ -106,7 +127,7 @@ def _effects(
     """For each node, UP if the functions all grow with it, and DOWN if they all fall.
 
     It is EITHER through a step or a kink that stays, where t could come to rest on a flat that the node never reaches;
-    and through a square, which is smooth already.
+    and through a power of a ramp, which is smooth already.
     """
     effects = dict.fromkeys(used, 0)
     for function, is_equality in zip(functions, equality):
@@ -116,11 +137,16 @@ def _effects(
         slopes = EITHER, EITHER
         if kind == op.ADD or kind in INCREASING or (kind != op.ABS and effects[v] == _easing(kind)):
             slopes = UP, UP
-        elif kind == op.MUL and a != b:
+        elif kind == op.MUL and (a != b or not _is_ramp(graph, a)):
             slopes = signs[b], signs[a]
         elif kind == op.DIV and signs[b] != EITHER:
             slopes = signs[b], _times(DOWN, signs[a])
-        elif kind == op.POW and signs[a] == UP and graph.constants.get(b, math.inf) < 1:
+        elif (
+            kind == op.POW
+            and signs[a] == UP
+            and b in graph.constants
+            and (graph.constants[b] < 1 or not _is_ramp(graph, a))
+        ):
             slopes = signs[b], EITHER
         if kind >= 0:
             for operand, slope in zip((a, b, c), (*slopes, EITHER)):

@@ -6,6 +6,7 @@ is an obstacle only if an output needs them.
 """
 
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from nnopt.model.compiled.arrays import ARRAY_RULES, each, gathered
 from nnopt.model.compiled.elementwise import LOGIC, RULES, truncated, truth
-from nnopt.model.compiled.graph import Graph, Untraceable
+from nnopt.model.compiled.graph import UNKNOWN, Graph, Untraceable
 from nnopt.model.torch.guard import CUTS, ESCAPES, Guard, Uploads, function_name, tensors_in
 from nnopt.model.torch.recording import Recording, Step, results_in, thawed
 from nnopt.problem.checks import Array
@@ -40,8 +41,8 @@ class Trace(NamedTuple):
     named: dict[str, list[int]]  # the nodes of each input and output
 
 
-def lower(recording: Recording, inputs: dict[str, Tensor], limit: int) -> Trace:
-    """For the `inputs` that it was recorded with, and with at most `limit` nodes."""
+def lower(recording: Recording, inputs: dict[str, Tensor], limit: int, spare: Collection[str] = ()) -> Trace:
+    """For the `inputs` that it was recorded with, and with at most `limit` nodes. `spare` outputs may stay UNKNOWN."""
     lowering, guard = _Lowering(Graph(limit)), Guard(Uploads(torch.device("cpu")))
     with torch.inference_mode(False), torch.no_grad():
         tensors = [tensor.detach().clone() for tensor in inputs.values()]
@@ -49,7 +50,7 @@ def lower(recording: Recording, inputs: dict[str, Tensor], limit: int) -> Trace:
         for step in recording.steps:
             tensors += results_in(_play(Step(*step), tensors, lowering, guard))
         for name, slot in recording.outputs:
-            named[name] = lowering.first_design(tensors[slot.number])
+            named[name] = lowering.first_design(tensors[slot.number], name not in spare)
     return Trace(lowering.graph, named)
 
 
@@ -94,11 +95,11 @@ class _Lowering(TorchDispatchMode):
         self._write(tensor, nodes)
         return first
 
-    def first_design(self, output: Tensor) -> list[int]:
+    def first_design(self, output: Tensor, needed: bool) -> list[int]:
         nodes = np.ravel(self._read(output)[0])
-        if nodes.min(initial=0) < 0:
+        if nodes.min(initial=0) < 0 and (needed or nodes.min() == OTHER_ROW):
             raise Untraceable(self._obstacles[OTHER_ROW - nodes.min()])
-        return nodes.tolist()  # type: ignore[no-any-return]
+        return np.where(nodes < 0, UNKNOWN, nodes).tolist()  # type: ignore[no-any-return]
 
     def follows(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage()._cdata in self._nodes
@@ -140,7 +141,7 @@ class _Lowering(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             raise Untraceable(f"{name}, which is random")
         given = tensors_in([*args, *kwargs.values()])
-        aliases = func.is_view or torch.Tag.inplace_view in func.tags
+        aliases = func.is_view or torch.Tag.inplace_view in func.tags or name.startswith("unsafe_split")
         if aliases or name in SHAPED_LIKE or not any(map(self.follows, given)):
             result = func(*args, **kwargs)
             return result.zero_() if "empty" in name else result  # so that a graph holds no stray numbers
@@ -156,8 +157,9 @@ class _Lowering(TorchDispatchMode):
         }
         results = results_in(result := func(*args, **kwargs))
         found = [] if self.cut else self._apply(name, func, before, len(args), results[0], chosen)
+        of_a_mask = name == "_to_copy" and args[0].dtype == torch.bool  # which any type holds exactly
         for place, tensor in enumerate(results):
-            if tensor.dtype.is_complex or (tensor.is_floating_point() and tensor.dtype != torch.float64):
+            if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype != torch.float64 and not of_a_mask):
                 self._write(tensor, self._spoiled(f"arithmetic in {str(tensor.dtype).removeprefix('torch.')}"))
             else:
                 cause = self.cut or name.strip("_").removesuffix("_ex")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from nnopt.model.compiled.graph import CONSTANT, ZERO, Graph, Node
+from nnopt.model.compiled.graph import CONSTANT, SEAM, STEPS, ZERO, Graph, Node
 from nnopt.native import tape as op
 from nnopt.native.tape import Tape
 
@@ -54,10 +54,15 @@ def schedule(graph: Graph, inputs: Sequence[int], outputs: Sequence[int]) -> Tap
 
 
 def _fused(graph: Graph, outputs: Sequence[int]) -> tuple[list[Node], list[int]]:
-    """The nodes and their uses, after each sum has taken in a product that nothing else needs."""
+    """The nodes and their uses, after each sum has taken in a product that nothing else needs.
+
+    That saves a rounding, so it is not done where the last digit could decide a step otherwise than in the model.
+    """
     nodes, uses = graph.nodes.copy(), graph.uses(outputs)
+    steps = [number for number, node in enumerate(nodes) if node[0] in STEPS and node[3] != SEAM and uses[number]]
+    deciding = graph.uses(steps) if steps else [0] * len(nodes)
     for number, (kind, a, b, _) in enumerate(nodes):
-        if kind == op.ADD and uses[number]:
+        if kind == op.ADD and uses[number] and not deciding[number]:
             for product, other in ((b, a), (a, b)):
                 inner, first, second, addend = nodes[product]
                 if uses[product] == 1 and addend == ZERO and inner in (op.MUL, op.MASKED):

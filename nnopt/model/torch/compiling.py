@@ -48,8 +48,10 @@ def compile_copy(known: Known, caller: Caller, x: Tensor, parameters: Tensor, va
         return
     assert known.recording is not None
     limit = node_limit(len(caller.space.free), len(known.recording.steps))
+    unjudged = set(known.limits.unjudged.tolist())
+    spare = [name for name, rows in known.limits.rows.items() if unjudged.issuperset(rows)]
     try:
-        trace = lower(known.recording, caller.inputs(x, parameters), int(VALUES_SHARE * limit))
+        trace = lower(known.recording, caller.inputs(x, parameters), int(VALUES_SHARE * limit), spare)
         copy = copy_of(trace, known.limits, caller.space, caller.parameter_space, limit)
         if np.mean(copy.agrees(caller.elements(x, parameters), values.numpy(), typical.numpy())) < AGREEING:
             raise Untraceable("a compiled copy that gave other values")

@@ -78,7 +78,11 @@ class TorchModel:
         return compiled
 
     def distrust(self) -> None:
-        self._known = Known(None, self.facts.limits, obstacle="a model that changed while it was being solved")
+        self._known = Known(
+            None,
+            self.facts.limits,
+            obstacle="a model that disagreed with its copy, or changed while it was being solved",
+        )
 
     def vouch(self, request: Request) -> None:
         """Every value has come from the function itself."""

@@ -91,6 +91,8 @@ class Recorder(Guard):
             keywords = tuple((name, self._frozen(value)) for name, value in (kwargs or {}).items())
             self._steps.append(Step(func, tuple(map(self._frozen, args)), keywords, torch.is_grad_enabled()))
         result = super().__torch_function__(func, types, args, kwargs)
+        if function_name(func) in ("numpy", "__array__"):  # which may write to it unseen, so it is read anew
+            self._slots.pop(id(args[0]), None), self._doubles.pop(id(args[0]), None)
         if len(self._steps) > MAX_STEPS:
             self.obstacle = "too many operations"
         for tensor in () if self.obstacle else results_in(result):
