@@ -42,12 +42,10 @@ def pose(search: Search, x: Tensor, owner: Tensor, held: bool = False) -> Posing
 
     def feed(moved: Array, positions: Array, weights: Array) -> Array:
         at, points, factors = (torch.from_numpy(part).to(x.device) for part in (positions, moved, weights))
-        found, jacobian, hessian = search.expand(
-            take(x, at).index_copy_(0, free, points), owner[at], factors[: 1 + limits.nonlinear]
-        )
-        assert hessian is not None
-        if hessian.ndim == 2 and not search.facts.separable:  # every design was refused
-            hessian = hessian.new_zeros(len(free), *hessian.shape)
+        wanted = factors[: 1 + limits.nonlinear] if weights.any() else None
+        found, jacobian, hessian = search.expand(take(x, at).index_copy_(0, free, points), owner[at], wanted)
+        if hessian is None or not found.defined.any():
+            hessian = x.new_zeros(*[len(free)] * (1 if search.facts.separable else 2), len(positions))
         return evaluations(limits, found, search.facts.with_linear(jacobian), hessian)
 
     limited = grant if budget.calls < np.inf else None

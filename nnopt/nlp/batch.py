@@ -23,6 +23,7 @@ from nnopt.problem.checks import Array
 
 COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, in long steps
 PATIENCE, ELASTIC_PATIENCE, LATER_PATIENCE = 8, 20, 15  # idle iterations: before restoration, in it, and after it
+RACING_PATIENCE = 3  # before restoration, where iterations are dear and other starts may do better
 FAR = 3.0  # a distance that pushes a start nearly to the middle of its bounds, under a high barrier
 ELASTIC_START = 1.1  # t
 RESTORED = 0.5  # a program starts again if restoration has left less than this share of its violation
@@ -41,7 +42,7 @@ class Programs(NamedTuple):
     tolerance: float
     spread: float  # how much the objective varies
     inputs: Array | None = None  # (inputs, n), for a tape
-    # Without one: (x, positions, weights) → evaluations.
+    # Without one: (x, positions, weights) → evaluations. At the starts, weights of 0 say that no Hessian is needed.
     feed: Callable[[Array, Array, Array], Array] | None = None
     # (positions, the most that each could use) → the evaluations that each may make; none ends it. And what they made.
     grant: Callable[[Array, int], Array] | None = None
@@ -106,7 +107,8 @@ def minimize(
     """From the points and multipliers in `outcome`. `going_on` tells which of some unfinished programs still should."""
     ordinary, everyone = programs.structure.ordinary, np.arange(outcome.x.shape[1])
     multipliers = outcome.multipliers[ordinary.limits]
-    yield from _run(programs, ordinary, everyone, outcome.x, multipliers, distance, PATIENCE, outcome.note, going_on)
+    patience = RACING_PATIENCE if going_on else PATIENCE
+    yield from _run(programs, ordinary, everyone, outcome.x, multipliers, distance, patience, outcome.note, going_on)
     stuck = ~outcome.converged & (outcome.violation < np.inf) & (outcome.violation > 0)
     if not stuck.any() or not len(at := np.flatnonzero(stuck & worth_restoring() if worth_restoring else stuck)):
         return

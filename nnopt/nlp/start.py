@@ -10,6 +10,7 @@ from nnopt.nlp.state import Descent, Point
 from nnopt.nlp.task import LONG_STEP, Task, evaluate, evaluation_of, factorize_newton, size_of
 
 PUSH = 0.15  # the least slack, as a share of the distance from the optimum
+MANY_ROWS, LOWEST_BARRIER = 20, 0.01
 SKEW = 1e-5  # which keeps a symmetric start from sitting on a saddle point
 
 
@@ -59,6 +60,9 @@ def begin(task: Task, descent: Descent, point: Point, factor: Factor) -> Mask:
     factorize_newton(program, values, point, factor, lanes(1), False)
     solve(program.elimination, factor, point.solution)
 
+    # Many rows' barriers add up, so each is lowered. But equalities need all the room that a high barrier makes.
+    crowding = min(1.0, max(LOWEST_BARRIER, (MANY_ROWS / max(1, program.rows)) ** 2))
+    barrier = distance * pull * (1.0 if program.equalities else crowding)
     for k in range(program.rows):
         gap = descent.slack[k]
         if k < program.limits:
@@ -67,7 +71,7 @@ def begin(task: Task, descent: Descent, point: Point, factor: Factor) -> Mask:
             estimate = (
                 (2 * distance / gap) * (2 * distance / gap) * program.sign[k] * point.solution[program.variable[k]]
             )
-        descent.dual[k] = estimate if k < program.equalities else larger(estimate, distance * pull / gap)
+        descent.dual[k] = estimate if k < program.equalities else larger(estimate, barrier / gap)
     descent.length, descent.objective, descent.violation, descent.error = 1.0, math.inf, math.inf, math.inf
     descent.mark, descent.demand = math.inf, 1.0
     return is_finite(point.violation)

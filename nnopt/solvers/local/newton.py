@@ -13,7 +13,7 @@ from nnopt.model.interface import Compiled
 from nnopt.nlp.batch import COLD, Iterations, Outcome, Programs, minimize
 from nnopt.problem.batches import on_host, take
 from nnopt.problem.checks import Array
-from nnopt.problem.ranking import UNDEFINED, is_feasible, key_of
+from nnopt.problem.ranking import SAME_OPTIMUM, UNDEFINED, is_feasible, key_of
 from nnopt.solvers.local.trust_region import Reached
 
 # Once this share of an instance's rival starts have converged, the rest go on only while they lead.
@@ -148,7 +148,8 @@ class _Race:
     def going_on(self, running: Array) -> Array:
         outcome, runners, best = self._outcome, self._owner[running], np.full(len(self._quorum), np.inf)
         np.minimum.at(best, self._owner[outcome.converged], outcome.objective[outcome.converged])
-        leading = (outcome.violation[running] == 0) & (outcome.objective[running] < best[runners])
+        objective = outcome.objective[running]
+        leading = (outcome.violation[running] == 0) & (objective + SAME_OPTIMUM * abs(objective) < best[runners])
         return (self._lacking()[runners] > 0) | leading  # type: ignore[no-any-return]
 
     def worth_restoring(self) -> Array:
