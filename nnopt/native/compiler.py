@@ -17,6 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 # Starting a thread costs about as much as this many vector operations.
 THREAD_WORK = 2**19
+RUNS_PER_THREAD = 16
 
 _routines: list[tuple[Callable[..., Any], bool]] = []
 _lock = threading.Lock()
@@ -41,16 +42,21 @@ class Kernel:
         self._function, self._compiled = routine(function), None
 
     def __call__(self, task: Any, groups: int, threads: int = 1) -> None:
-        """Each thread takes an equal run of the groups."""
+        """Threads take runs of the groups as they come free, since some groups need far more iterations than others."""
         kernel = self._compiled or self._compile(task)
         if threads == 1:
             return kernel(task, 0, groups, 0)  # type: ignore[no-any-return]
-        ends = [groups * thread // threads for thread in range(threads + 1)]
+        length = max(1, groups // (RUNS_PER_THREAD * threads))
+        firsts = iter(range(0, groups, length))
+
+        def work(thread: int) -> None:
+            for first in firsts:
+                kernel(task, first, min(groups, first + length), thread)
+
         with ThreadPoolExecutor(threads - 1) as pool:
-            others = [pool.submit(kernel, task, ends[thread], ends[thread + 1], thread) for thread in range(1, threads)]
-            kernel(task, 0, ends[1], 0)
-        for other in others:
-            other.result()
+            others = pool.map(work, range(1, threads))
+            work(0)
+        list(others)  # which raises what any has raised
 
     def _compile(self, task: Any) -> Any:
         with _lock:
