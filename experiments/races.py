@@ -125,7 +125,7 @@ def published(folder):
 def first_calls(size, folder):
     """In a process that has solved something else, and none of these."""
     nnopt.solve(catalog.spring(), nnopt.Local())
-    nnopt.solve(catalog.reactor(steps=19), nnopt.Local())
+    nnopt.solve(catalog.reactor(steps=9), nnopt.Local())
     problems = {"`ibeam`": catalog.ibeam()}
     problems |= {
         f"power flow, {buses} buses": catalog.power_flow(path) for buses, path in grids(folder).items() if buses == 118

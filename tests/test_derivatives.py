@@ -252,3 +252,9 @@ def test_a_branch_that_is_not_taken_has_no_say(formula, slope, slow):
     with opened(problem, x := torch.full((1, 1), 0.5).double()) as search:
         assert float(search.linearize(x, None)[1]) == pytest.approx(slope)
         assert search.model.route.path == ("autograd" if slow else "compiled")
+
+
+def test_a_dense_hessian_of_many_variables_goes_to_autograd_from_the_first_call():
+    problem = Problem(lambda x: (x.sum(1) - 3) ** 2 + x.square().sum(1), variables={"x": Real(-1, 1, size=2000)})
+    with opened(problem, torch.zeros(2000, 1).double()) as search:
+        assert search.model.needs_autograd and search.model.route.obstacle == "too many operations"

@@ -370,3 +370,12 @@ def test_an_output_that_is_only_reported_need_not_compile():
 
     result = solve(Problem(model, variables={"x": Real(-5, 5, size=3)}, minimize="f"))
     assert result.path == "compiled" and result.outputs["largest"] == 2
+
+
+def test_a_model_that_stops_compiling_between_calls():
+    bend = [torch.square]
+    problem = Problem(lambda x: bend[0](x), variables={"x": (0.5, 3)})
+    assert solve(problem).path == "compiled"
+    bend[0] = torch.lgamma
+    result = solve(problem)
+    assert result.path == "autograd" and float(result.x["x"]) == pytest.approx(1.4616321)

@@ -32,6 +32,12 @@ class Known:
         self.slopes = slopes
 
 
+def had_copy(caller: Caller) -> bool:
+    """Whether the model last had one, which gave all the derivatives that a probe needs."""
+    remembered = caller.problem.memory(caller.device)
+    return bool(remembered and remembered[0].copy) and not caller.problem.linear and not caller.strained
+
+
 def recall(caller: Caller, recorder: Recorder, outputs: dict[str, Tensor]) -> Known:
     """Or else a new entry, which `compile_copy` completes."""
     problem, recording = caller.problem, recorder.recording(outputs)
@@ -42,10 +48,23 @@ def recall(caller: Caller, recorder: Recorder, outputs: dict[str, Tensor]) -> Kn
     return Known(recording, Limits(problem, shapes_of(outputs), caller.device), obstacle=recorder.obstacle)
 
 
-def compile_copy(known: Known, caller: Caller, x: Tensor, parameters: Tensor, values: Tensor, typical: Tensor) -> None:
-    """From the designs at which it was recorded, and the model's `values` there. Nothing is done twice."""
-    if known.copy or known.obstacle:
-        return
+def compile_copy(
+    known: Known, caller: Caller, x: Tensor, parameters: Tensor, values: Tensor, typical: Tensor, posing: bool = True
+) -> None:
+    """From the designs at which it was recorded, and the model's `values` there. Nothing is done twice.
+
+    A run that will search is `posing`, since its plan depends on whether the copy's derivatives turn out too large.
+    """
+    if not known.copy and not known.obstacle:
+        _lower(known, caller, x, parameters, values, typical)
+    if known.copy and posing:
+        try:
+            known.copy.pose(restating=True)
+        except Untraceable as obstacle:
+            known.give_up(str(obstacle))
+
+
+def _lower(known: Known, caller: Caller, x: Tensor, parameters: Tensor, values: Tensor, typical: Tensor) -> None:
     assert known.recording is not None
     limit = node_limit(len(caller.space.free), len(known.recording.steps))
     unjudged = set(known.limits.unjudged.tolist())

@@ -11,7 +11,7 @@ from nnopt.model.budget import Budget
 from nnopt.model.interface import Facts
 from nnopt.model.probing import Probe, Survey, calibrated
 from nnopt.model.torch.caller import Caller
-from nnopt.model.torch.compiling import Known, compile_copy, recall
+from nnopt.model.torch.compiling import Known, compile_copy, had_copy, recall
 from nnopt.model.torch.diagnosis import check_gradients, check_linear, check_rows, inspect_derivatives
 from nnopt.model.torch.model import TorchModel
 from nnopt.problem.batches import median, take
@@ -38,7 +38,12 @@ def probe_torch(caller: Caller, survey: Survey) -> Probe:
     parameters = take(survey.parameters, owner)
     budget.charge(owner, torch.ones_like(owner))
     with torch.enable_grad():
-        call, facts, known = _first_call(caller, x, parameters)
+        # A model that had a copy needs no autograd, unless it has changed so much that it has none now.
+        followed = not had_copy(caller) or budget.remaining < 2 * len(owner)
+        call, facts, known = _first_call(caller, x, parameters, survey.searching, followed)
+        if not followed and not known.copy:
+            budget.charge(owner, torch.ones_like(owner))
+            call, facts, known = _first_call(caller, x, parameters, survey.searching, followed=True)
         model, values, terms = TorchModel(caller, facts, known), call.values.detach(), None
         differentiable = len(caller.space.free) > 0 and facts.derivatives > 0
         if differentiable and caller.problem.linear and not (known.copy and known.slopes is not None):
@@ -46,8 +51,12 @@ def probe_torch(caller: Caller, survey: Survey) -> Probe:
         if facts.derivatives and not model.copies_terms and facts.limits.may_be_zero(survey.parameters):
             terms = model.followed_terms(call.values, x, call.real, call.strain)
 
-        # A copy takes one row at a time, so it has shown that rows do not mix, unless their parameters were all alike.
-        checked, may_cut = known.copy is not None and survey.extremes is None, facts.may_cut and differentiable
+        # A copy takes one row at a time. So where it agrees with the model, rows do not mix.
+        checked, may_cut = known.copy is not None, facts.may_cut and differentiable
+        if known.copy and survey.extremes is not None:  # it may have been made where all had the same parameters
+            checked = known.copy.agrees(
+                caller.elements(x, parameters), values.numpy(), facts.limits.typical.numpy()
+            ).all()
         if not checked and budget.remaining >= CHECKS_COST and len(owner) > (RECHECKED if survey.searching else 1):
             at = torch.arange(len(owner), device=x.device).flip(0)[:RECHECKED]
             charged = torch.cat([owner[at], owner[at[:2]], owner[at[:2]]])
@@ -61,30 +70,32 @@ def probe_torch(caller: Caller, survey: Survey) -> Probe:
     return Probe(model, budget.evaluations, x, owner, values, terms)
 
 
-def _first_call(caller: Caller, x: Tensor, parameters: Tensor) -> tuple[_Call, Facts, Known]:
+def _first_call(
+    caller: Caller, x: Tensor, parameters: Tensor, searching: bool, followed: bool
+) -> tuple[_Call, Facts, Known]:
     space, free = caller.space, caller.space.free
-    if len(free) == space.size:
-        followed = real = leaf = x.clone().requires_grad_()
+    if not followed or len(free) == space.size:
+        designs = real = leaf = x.clone().requires_grad_(followed)
     else:
         real = x[space.real].requires_grad_()
         leaf = real if len(free) == len(real) else real[torch.searchsorted(space.real, free)]
-        followed = x.index_copy(0, space.real, real) if len(real) else x
-        followed = followed if leaf is real else followed.index_copy(0, free, leaf)
+        designs = x.index_copy(0, space.real, real) if len(real) else x
+        designs = designs if leaf is real else designs.index_copy(0, free, leaf)
     followed_parameters, strain = parameters.clone().requires_grad_(bool(caller.problem.linear)), caller.strain(x)
-    inputs = caller.inputs(followed, followed_parameters, strain)
+    inputs = caller.inputs(designs, followed_parameters, strain)
     with caller.recorder(inputs) as recorder:
         outputs = caller(inputs, None)
     known = recall(caller, recorder, outputs)
     values = known.limits.stack(inputs | outputs)
     limits = calibrated(known.limits, values.detach())
-    compile_copy(known, caller, x, parameters, values.detach(), limits.typical)
+    compile_copy(known, caller, x, parameters, values.detach(), limits.typical, posing=searching)
 
     facts = Facts(limits, 2, 1 + recorder.elements // x.shape[1], guarded=recorder.needed)
     if known.copy:
         facts = replace(facts, smooth=known.copy.smooth)
     elif any(output.is_inference() for output in outputs.values()):
         facts = replace(facts, derivatives=0)
-    elif len(free):
+    elif len(free) and followed:
         derivatives, separable = inspect_derivatives(limits.judge(values).functions, leaf)
         facts = replace(facts, derivatives=derivatives, separable=separable, may_cut=recorder.may_cut)
     return _Call(followed_parameters, values, real, leaf, strain), facts, known

@@ -14,7 +14,8 @@ from nnopt.problem.batches import place_in_group, take
 from nnopt.solvers.local.descent import descend
 
 NEIGHBORS = 3
-SCREENED, BEST_SCREENED = 32, 2
+SCREENED = 32
+TRIED = (1, 3)  # of those, in the only passes in which a row without an optimum borrows
 PASSES = 32  # a better design spreads by a few rows in each
 DISTANCE = COLD / 10  # that a neighbor's design is taken to be from the optimum
 SAME_BASIN = 0.02  # of the box
@@ -31,12 +32,13 @@ def borrow(search: Search, everyone: bool) -> Steps[None]:
     """Rows that have reached no optimum borrow, or else `everyone` does."""
     best, claims = search.incumbent, search.claims
     settled = fresh = claims.settled(best)  # fresh are the rows whose designs have not been lent yet
-    for _ in range(PASSES):
-        if not fresh.any() or (settled.all() and not everyone):
+    for turn in range(PASSES if everyone else len(TRIED)):
+        if not settled.any() or (settled.all() and not everyone):
             return
         lenders = settled.nonzero()[:, 0]
-        pairs = [_for_unsettled(search, (~settled).nonzero()[:, 0], lenders, fresh)]
-        pairs += [_for_settled(search, lenders, fresh)] if everyone else []
+        pairs = [_for_settled(search, lenders, fresh)] if everyone else []
+        if turn < len(TRIED):
+            pairs.append(_for_unsettled(search, (~settled).nonzero()[:, 0], lenders, TRIED[turn]))
         (owner, lender), before = torch.cat(pairs, 1), best.key.clone()
         if not len(owner):
             return
@@ -53,14 +55,14 @@ def _for_settled(search: Search, settled: Tensor, fresh: Tensor) -> Tensor:
     return pairs[:, elsewhere & fresh[pairs[1]]]
 
 
-def _for_unsettled(search: Search, borrowers: Tensor, lenders: Tensor, fresh: Tensor) -> Tensor:
+def _for_unsettled(search: Search, borrowers: Tensor, lenders: Tensor, count: int) -> Tensor:
     """Such a row is likely to be near the edge of what is feasible. So it takes the best of many designs."""
     pairs = _nearest(search, borrowers, lenders, SCREENED) if len(borrowers) else borrowers.new_empty(2, 0)
-    if not (pairs := pairs[:, fresh[pairs[1]]]).numel():
+    if not pairs.numel():
         return pairs
     found = search.evaluate_codes(take(search.incumbent.x, pairs[1]), pairs[0])
     order = found.key.argsort(stable=True)
-    return pairs[:, order[(place_in_group(pairs[0, order]) < BEST_SCREENED) & found.defined[order]]]
+    return pairs[:, order[(place_in_group(pairs[0, order]) < count) & found.defined[order]]]
 
 
 def _nearest(search: Search, borrowers: Tensor, lenders: Tensor, count: int) -> Tensor:
