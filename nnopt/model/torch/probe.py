@@ -54,9 +54,8 @@ def probe_torch(caller: Caller, survey: Survey) -> Probe:
         # A copy takes one row at a time. So where it agrees with the model, rows do not mix.
         checked, may_cut = known.copy is not None, facts.may_cut and differentiable
         if known.copy and survey.extremes is not None:  # it may have been made where all had the same parameters
-            checked = known.copy.agrees(
-                caller.elements(x, parameters), values.numpy(), facts.limits.typical.numpy()
-            ).all()
+            agreed = known.copy.agrees(caller.elements(x, parameters), values.numpy(), facts.limits.typical.numpy())
+            checked = bool(agreed.all())
         if not checked and budget.remaining >= CHECKS_COST and len(owner) > (RECHECKED if survey.searching else 1):
             at = torch.arange(len(owner), device=x.device).flip(0)[:RECHECKED]
             charged = torch.cat([owner[at], owner[at[:2]], owner[at[:2]]])
