@@ -1,4 +1,4 @@
-"""Speed beside the peers, in one run on one thread, at equal accuracy. `device=cuda` adds the GPU's rows."""
+"""Speed beside the peers, in one run on one thread, at equal accuracy."""
 
 import itertools
 import statistics
@@ -181,28 +181,6 @@ def throughput(size):
         yield row(work, ours / int(result.evaluations.sum()), peer, theirs, "")
 
 
-def on_gpu(count, size):
-    problem = catalog.ibeam()
-    parameters, results = sample(problem, count), {}
-    torch.set_num_threads(2)
-    for device in ("cpu", "cuda"):
-        predictor = nnopt.train(problem, nnopt.MultiHead(**size.training), device=device)
-        for work, run in {
-            "cold `Local`": lambda: nnopt.solve(problem, nnopt.Local(), parameters=parameters, device=device),
-            "`predict`, refined": lambda: predictor.predict(parameters),
-        }.items():
-            results.setdefault(work, []).append(timed(run, 2))
-    for work, ((cpu, theirs), (gpu, ours)) in results.items():
-        same = torch.isclose(cpu.objective, gpu.objective.cpu(), rtol=1e-6, atol=0)[cpu.feasible].double().mean()
-        yield row(
-            f"{count:,} `ibeam` on CUDA, {work}",
-            ours / count,
-            "two CPU threads",
-            theirs / count,
-            f"{same:.3%} agree",
-        )
-
-
 def tower(stories):
     """A square tower of 18 members a story, in three groups for each of 20 sections."""
     corners = [(0, 0), (120, 0), (120, 120), (0, 120)]
@@ -297,8 +275,6 @@ def main(config, size, report):
         rows = list(family("ibeam", sample(catalog.ibeam(), size.instances), size, report))
         rows += family("dc3_nonconvex", {"x": catalog.dc3_data()["X"][-size.dc3_rows :]}, size, report)
         rows += throughput(size)
-        if config.device == "cuda":
-            rows += on_gpu(100 * size.instances, size)
         report.table("speed", rows)
         report.table("scale", list(scale(size, report.folder)))
 

@@ -19,12 +19,14 @@ TABLES = {
     "ablations": 3,
     "benchmark": 6,
     "fields": 1,
+    "gpu": 1,
 }
 
 
 @pytest.mark.parametrize("name", TABLES)
 def test_quick_setting_writes_its_tables(name, tmp_path):
     line = [sys.executable, "-m", f"experiments.{name}", "quick=true", f"out={tmp_path}"]
+    line += ["device=cpu", "threads=1"] if name == "gpu" else []
     process = subprocess.run(line, cwd=ROOT, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
     tables = list(tmp_path.glob("*.csv"))

@@ -1,7 +1,6 @@
 defaults: [common, _self_]
 
 name: benchmark
-device: cpu
 grids: null  # a folder of PGLib-OPF case files
 parts: [first_calls, grids, races, small, predictors]
 sizes:
