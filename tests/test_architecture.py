@@ -21,7 +21,7 @@ MAY_IMPORT = {
     "model": {"nlp", "native", "problem"},
     "engine": {"model", "nlp", "native", "problem"},
     "solvers": {"engine", "model", "nlp", "native", "problem"},
-    "prediction": {"solvers", "engine", "model", "nlp", "problem", "files"},
+    "prediction": {"solvers", "engine", "model", "nlp", "native", "problem", "files"},
     "contract": {"prediction", "solvers", "engine", "problem"},
     "app": {"", "prediction", "engine", "problem", "catalog", "files"},
 }

@@ -39,7 +39,7 @@ def assemble(
     def columns(value: Tensor) -> Tensor:
         return value if batch.batched else value[:, 0]
 
-    values = columns(values)
+    values, exact = columns(values), model if model.facts.derivatives == 2 else None
     result = Result(
         x=model.space.decode(columns(x)),
         outputs=limits.unstack(values),
@@ -57,7 +57,7 @@ def assemble(
         **model.health._asdict(),
         **model.route._asdict(),
         problem=problem,
-        _grounds=Grounds(x, batch.parameters, limits, answers.sensitivity, searched),
+        _grounds=Grounds(x, batch.parameters, limits, answers.sensitivity, searched, answers.multipliers, exact),
         _index=batch.index,
     )
     if answers.interrupted:

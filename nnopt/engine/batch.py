@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnopt.engine.result import Result, multipliers_of
 from nnopt.problem.definition import Problem
 from nnopt.problem.table import by_name, index_of
 
@@ -16,6 +17,11 @@ class Batch(NamedTuple):
     seeds: Tensor  # (N,)
     batched: bool = True  # else N is 1, and the user gave no instance axis
     index: Any = None  # of the DataFrame that the instances came from
+    multipliers: Tensor | None = None  # (M or more, N), of a start that is a Result; NaN where it has none
+
+    def among(self, part: slice) -> "Batch":
+        start, multipliers = (None if rows is None else rows[:, part] for rows in (self.start, self.multipliers))
+        return Batch(self.parameters[:, part], start, self.seeds[part], multipliers=multipliers)
 
 
 def read_batch(
@@ -23,7 +29,9 @@ def read_batch(
 ) -> Batch:
     """`what` names the designs in errors."""
     space, parameter_space = problem.spaces(device)
-    index = index_of(parameters, start)
+    index, multipliers = index_of(parameters, start), None
+    if isinstance(start, Result):
+        start, multipliers = start.x | start.labels, multipliers_of(start)
     parts = {"parameters": parameter_space.read(by_name(parameters, problem.parameters), "parameter")}
     if start is not None:
         parts[what] = space.read(by_name(start, problem.variables), what, fill=True)
@@ -40,4 +48,5 @@ def read_batch(
         raise ValueError(f"batches must have the same length, got {lengths}")
     size = next(iter(lengths.values()), 1)
     whole = {name: matrix.expand(-1, size) for name, (matrix, _) in parts.items()}
-    return Batch(whole["parameters"], whole.get(what), whole["seed"][0], bool(lengths), index)
+    multipliers = None if multipliers is None else multipliers.to(device).expand(-1, size)
+    return Batch(whole["parameters"], whole.get(what), whole["seed"][0], bool(lengths), index, multipliers)

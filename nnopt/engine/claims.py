@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nnopt.engine.incumbent import Incumbent
-from nnopt.problem.batches import take
+from nnopt.problem.batches import take, with_rows
 from nnopt.problem.ranking import UNDEFINED, alike, is_defined
 
 
@@ -25,9 +25,7 @@ class Claims:
         if not len(owner):
             return
         # A program has further limits where kinks are restated.
-        self.multipliers = torch.nn.functional.pad(
-            self.multipliers, (0, 0, 0, len(multipliers) - len(self.multipliers))
-        )
+        self.multipliers = with_rows(self.multipliers, len(multipliers))
         lowest = self.key.scatter_reduce(0, owner, key, "amin")
         positions = torch.arange(len(owner), device=owner.device).where(key == lowest[owner], -1)
         winner = owner.new_full(lowest.shape, -1).scatter_reduce_(0, owner, positions, "amax")
@@ -45,6 +43,10 @@ class Claims:
     def settled(self, incumbent: Incumbent) -> Tensor:
         """Whether each best design is as good as one at which a descent converged."""
         return incumbent.feasible & is_defined(self.key) & alike(incumbent.key, self.key, incumbent.limits.spread)
+
+    def multipliers_at(self, incumbent: Incumbent) -> Tensor:
+        """NaN for a best design that is not settled."""
+        return self.multipliers.where(self.settled(incumbent), math.nan)
 
     def hopeless(self, incumbent: Incumbent) -> Tensor:
         """Whether each instance has no feasible design yet, and its descents have ended only at least violations."""

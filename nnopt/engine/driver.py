@@ -1,5 +1,6 @@
 """The one driver. `solve`, `evaluate`, `predict` and `train`'s labels differ only in the `Job` that they give it."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -19,7 +20,7 @@ from nnopt.engine.status import Status
 from nnopt.model.budget import Allowance, Budget
 from nnopt.model.interface import Model
 from nnopt.model.probing import Probe
-from nnopt.problem.batches import take
+from nnopt.problem.batches import take, with_rows
 from nnopt.problem.devices import PIECE
 
 HISTORY_TOTAL = 2**20  # points in all the histories of a batch
@@ -46,6 +47,7 @@ class Answers(NamedTuple):
     evaluations: Tensor
     derivatives: Tensor
     history: Tensor  # (N, T, 2)
+    multipliers: Tensor  # (M or more, N), NaN where no descent has converged
     errors: Tensor | None = None  # (V, N), of a noisy model's values
     sensitivity: Later | None = None  # of a single instance that has converged
     interrupted: bool = False  # by Ctrl-C
@@ -65,12 +67,13 @@ def drive(
     for first in range(0, total, size):
         part, now = slice(first, min(total, first + size)), time.perf_counter()
         count, own_probe = part.stop - first, probe and probe.among(part)
-        own = Allowance(allowance.calls, now + (allowance.deadline - now) * count / (total - first))
-        budget = Budget(own, count, model.device, model.calls.replications)
+        share = Allowance(allowance.calls, now + (allowance.deadline - now) * count / (total - first))
+        budget = Budget(share, count, model.device, model.calls.replications)
         if own_probe:
             budget.charge(budget.everyone(), own_probe.calls)
-        parameters, start, seeds = batch[:3] if count == total else _among(batch, part)
-        search = Search(model, parameters, seeds, budget, start, watched=callback is not None)
+        own = batch if count == total else batch.among(part)
+        watched = callback is not None
+        search = Search(model, own.parameters, own.seeds, budget, own.start, None, watched, own.multipliers)
         loop = Loop(search, callback, min(job.history, HISTORY_TOTAL // total), loop)
         chunks.append(_answer(loop, job, own_probe))
     return chunks[0] if len(chunks) == 1 else _joined(model, chunks)
@@ -82,10 +85,6 @@ def _chunk_size(model: Model, job: Job) -> int:
     matrices = free * (limits.nonlinear + max(1, free - limits.linear_equalities))
     each = COPIES * (space.size + limits.size + limits.count) + 2 * (matrices + parameter_space.size)
     return max(1, int(CHUNK_SHARE * PIECE[model.device.type]) // (each * job.designs))
-
-
-def _among(batch: Batch, part: slice) -> tuple[Tensor, Tensor | None, Tensor]:
-    return batch.parameters[:, part], None if batch.start is None else batch.start[:, part], batch.seeds[part]
 
 
 def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
@@ -109,6 +108,8 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
             raise
         loop.stop()
         interrupted = True
+    if loop.ended is Status.DEADLINE:
+        search.referee.fall_back()
     converged, sensitivity = confirmed or (None, None)
     status = _status(loop, budget, converged)
     errors = noise.measure_afresh(search, whole, fresh) if fresh else None
@@ -116,7 +117,14 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
         _have_vouched_for(search, fresh)
     best = search.incumbent.copy()  # out of inference mode, so that the user may do anything with it
     status.masked_fill_(~best.defined, _why_undefined(model, whole))
-    return Answers(best, status, whole.evaluations, whole.derivatives, loop.history(), errors, sensitivity, interrupted)
+    counts = whole.evaluations, whole.derivatives
+    return Answers(best, status, *counts, loop.history(), _multipliers(search), errors, sensitivity, interrupted)
+
+
+def _multipliers(search: Search) -> Tensor:
+    if search.has_claims:
+        return search.claims.multipliers_at(search.incumbent)
+    return search.parameters.new_full((), math.nan).expand(search.limits.count, search.instances)
 
 
 def _status(loop: Loop, budget: Budget, converged: Tensor | None) -> Tensor:
@@ -146,9 +154,10 @@ def _have_vouched_for(search: Search, fresh: int) -> None:
 def _joined(model: Model, chunks: list[Answers]) -> Answers:
     if not chunks:
         best = Incumbent.of_nobody(model.facts.limits, model.space.size)
-        return Answers(best, best.key.long(), best.key.long(), best.key.long(), best.key.new_empty(0, 1, 2))
+        return Answers(best, best.key.long(), best.key.long(), best.key.long(), best.key.new_empty(0, 1, 2), best.x[:0])
     # A chunk with a shorter history repeats its last point.
     points = torch.arange(max(chunk.history.shape[1] for chunk in chunks), device=model.device)
+    rows = max(len(chunk.multipliers) for chunk in chunks)
     errors = [chunk.errors for chunk in chunks if chunk.errors is not None]
     return Answers(
         best=chunks[0].best.joined([chunk.best for chunk in chunks[1:]]),
@@ -156,6 +165,7 @@ def _joined(model: Model, chunks: list[Answers]) -> Answers:
         evaluations=torch.cat([chunk.evaluations for chunk in chunks]),
         derivatives=torch.cat([chunk.derivatives for chunk in chunks]),
         history=torch.cat([chunk.history[:, points.clamp(max=chunk.history.shape[1] - 1)] for chunk in chunks]),
+        multipliers=torch.cat([with_rows(chunk.multipliers, rows) for chunk in chunks], 1),
         errors=torch.cat(errors, 1) if errors else None,
         interrupted=any(chunk.interrupted for chunk in chunks),
     )

@@ -93,7 +93,11 @@ class Incumbent:
 
     def remeasure(self, instances: Tensor, found: Evaluation) -> None:
         """Takes new values for these instances' designs, better or not."""
-        self._table = self._rows.index_copy(1, instances, torch.cat(_parts(take(self.x, instances), found)))
+        self.replace(instances, take(self.x, instances), found)
+
+    def replace(self, instances: Tensor, x: Tensor, found: Evaluation) -> None:
+        """Takes these designs, better or not."""
+        self._table = self._rows.index_copy(1, instances, torch.cat(_parts(x, found)))
 
     def adopt(self, instances: Tensor, other: "Incumbent") -> None:
         """Takes the designs of an incumbent that is `among` these instances, better or not."""

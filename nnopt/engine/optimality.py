@@ -6,17 +6,16 @@ multipliers: by exact derivatives, or else by differences.
 
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from nnopt.engine.gains import Later, Optimum, from_copy, sensitivity
 from nnopt.engine.loop import Pause, Steps
-from nnopt.engine.programs import dense_structure, evaluations, pose
+from nnopt.engine.programs import dense_structure, evaluations, pose, weights_for
 from nnopt.engine.search import Search
-from nnopt.nlp.batch import Programs, certify
+from nnopt.nlp.batch import Programs
+from nnopt.nlp.examining import certify
 from nnopt.problem.batches import finite, on_host, take
-from nnopt.problem.checks import Array
 from nnopt.problem.ranking import Evaluation
 
 # Steps for differences, as shares of the reach. At a kink the short one finds a slope that the long ones average away.
@@ -40,18 +39,10 @@ def confirm(search: Search) -> Steps[tuple[Tensor, Later | None]]:
     return torch.zeros_like(passed).index_copy_(0, owner, held), known
 
 
-def _weights(search: Search, owner: Tensor, equality: Array) -> Array:
-    """(1, λ) from the claims, for a program with these limits."""
-    claimed = on_host(take(search.claims.multipliers, owner))[: len(equality)]
-    weights = np.zeros((1 + len(equality), len(owner)))
-    weights[0], weights[1 : 1 + len(claimed)] = 1, np.where(equality[: len(claimed), None], claimed, claimed.clip(0))
-    return weights
-
-
 def _by_derivatives(search: Search, owner: Tensor) -> tuple[Tensor, Later | None]:
     x, limits = take(search.incumbent.x, owner), search.limits
     programs, point, compiled = pose(search, x, owner)
-    weights = _weights(search, owner, programs.structure.equality)
+    weights = weights_for(programs, take(search.claims.multipliers, owner))
     if compiled:
         search.budget.charge(owner, torch.ones_like(owner), passes=2)
         held = torch.from_numpy(certify(programs, point, weights))
@@ -104,7 +95,7 @@ def _by_differences(search: Search, owner: Tensor) -> tuple[Tensor, Later | None
     second = 2 * (forward - backward) / (ahead - behind)
     jacobian = forward - second * ahead / 2
     programs = Programs(dense_structure(search, diagonal=True), limits.tolerance, limits.spread)
-    weights = _weights(search, owner, programs.structure.equality)
+    weights = weights_for(programs, take(search.claims.multipliers, owner))
     factors = torch.from_numpy(weights).to(x.device)
     curvature = (factors[:, None] * second).sum(0)
     held = search.alike(before.key[owner], search.incumbent.key[owner])

@@ -10,7 +10,7 @@ from nnopt.engine.search import Search
 from nnopt.model.interface import Compiled
 from nnopt.nlp.batch import Programs
 from nnopt.nlp.structure import Structure, dense
-from nnopt.problem.batches import on_host, take
+from nnopt.problem.batches import on_host, take, with_rows
 from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits
 from nnopt.problem.ranking import Evaluation
@@ -57,6 +57,13 @@ def pose(search: Search, x: Tensor, owner: Tensor, held: bool = False) -> Posing
         return Posing(programs, posed.start(elements), compiled)
     structure = dense_structure(search, search.facts.separable)
     return Posing(Programs(structure, limits.tolerance, limits.spread, None, feed, limited), on_host(x[free]), None)
+
+
+def weights_for(programs: Programs, multipliers: Tensor) -> Array:
+    """(1, λ)."""
+    equality = programs.structure.equality[:, None]
+    given = on_host(with_rows(multipliers, len(equality)))
+    return np.vstack([np.ones(given.shape[1]), np.where(equality, given, given.clip(0))])
 
 
 def dense_structure(search: Search, diagonal: bool) -> Structure:

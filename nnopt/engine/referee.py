@@ -1,6 +1,7 @@
 """Between a method and the model: the budget grants each call, and each design gets its verdict before it is kept."""
 
 import math
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -27,6 +28,7 @@ class Referee:
         self.limits, self.space = model.facts.limits, model.space
         self.instances, self._tiles = parameters.shape[1], parameters
         self.latest: Evaluation | None = None  # of the last call, with its verdicts
+        self._reserve: Callable[[], tuple[Tensor, Evaluation]] | None = None
 
     @cached_property
     def near_zero(self) -> bool:
@@ -138,6 +140,18 @@ class Referee:
             return self.model.terms(x, take(self.parameters, owner), found.residuals)
         terms = self.model.terms(take(x, at), take(self.parameters, owner[at]), take(found.residuals, at))
         return None if terms is None else torch.zeros_like(found.residuals).index_copy_(1, at, terms)
+
+    def keep_in_reserve(self, designs: Callable[[], tuple[Tensor, Evaluation]]) -> None:
+        """One for each instance, which is better to act on than whatever else breaks the limits a little less."""
+        self._reserve = designs
+
+    def fall_back(self) -> None:
+        """On the reserve, where the time has run out before any design was feasible."""
+        if self._reserve and not self.incumbent.feasible.all():
+            x, found = self._reserve()
+            at = (found.defined & ~self.incumbent.feasible).nonzero()[:, 0]
+            judged = verdict(self.limits, columns(found, at), None)
+            self.incumbent.replace(at, take(x, at), judged)
 
     def refresh(self, budget: Budget) -> None:
         """Evaluates each best design again, better or not, since the model has changed."""

@@ -2,12 +2,14 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from nnopt.engine.implicit import Optima, Optimum, followed_codes, gains_by_limit
 from nnopt.engine.status import Status
 from nnopt.engine.summary import Grounds, summarize
 from nnopt.problem.checks import Array
@@ -66,6 +68,14 @@ class Result:
                 labels[name] = chosen if self.batched else chosen[0]
         return labels
 
+    @cached_property
+    def gains(self) -> dict[str, Tensor]:
+        """By limit: the objective's change per unit of relaxing it, or of raising an equality. NaN if unknown."""
+        if (limits := self._grounds.limits) is None:
+            return {}
+        gains = gains_by_limit(limits, _optima(self))
+        return gains if self.batched else {name: value[0] for name, value in gains.items()}
+
     def __len__(self) -> int:
         if not self.batched:
             raise TypeError("this result is of a single instance, not a batch, so it has no rows")
@@ -88,7 +98,6 @@ class Result:
         if chosen.ndim > 1:
             raise IndexError(f"a result has one axis of rows, got an index of shape {chosen.shape}")
         at = torch.from_numpy(chosen).to(self.objective.device)
-        grounds, kept = self._grounds, at.view(-1)
         return replace(
             self,
             x={name: value[at] for name, value in self.x.items()},
@@ -102,7 +111,7 @@ class Result:
             extrapolated=self.extrapolated[at],
             standard_errors={name: value[at] for name, value in self.standard_errors.items()},
             history=self.history[at],
-            _grounds=grounds._replace(x=grounds.x[:, kept], parameters=grounds.parameters[:, kept]),
+            _grounds=self._grounds.among(at.view(-1)),
             _index=None if self._index is None else self._index[chosen.reshape(-1)],
         )
 
@@ -120,7 +129,7 @@ class Result:
         named = {f"{name}_value" if name in marks else name: value for name, value in named.items()}
         count, columns = len(self) if self.batched else 1, dict[str, Array]()
         for name, value in (named | marks).items():
-            array = value.cpu().numpy() if isinstance(value, Tensor) else value
+            array = value.numpy(force=True) if isinstance(value, Tensor) else value
             titles = column_names(name, array.shape[1:] if self.batched else array.shape)
             columns.update(zip(titles, array.reshape(count, len(titles)).T))
         return columns
@@ -142,7 +151,33 @@ class Result:
         return {name: plain(value) for name, value in self.fields().items()}
 
     def __repr__(self) -> str:
-        return summarize(self, self._grounds)
+        with torch.no_grad():
+            return summarize(self, self._grounds)
+
+
+def multipliers_of(result: Result) -> Tensor | None:
+    """(M or more, N), if any instance has them."""
+    multipliers = result._grounds.multipliers
+    return None if multipliers is None or multipliers.isnan().all(1).any() else multipliers
+
+
+def carrying_gradients(result: Result, parameters: Any) -> Result:
+    """With `x`, `objective` and `outputs` followed by autograd, if any of the user's `parameters` requires that."""
+    grounds, limits = result._grounds, result._grounds.limits
+    if limits is None or (codes := followed_codes(result.problem, parameters, grounds.parameters)) is None:
+        return result
+    x, values = Optimum.apply(codes, _optima(result))
+    x, values = (x, values) if result.batched else (x[:, 0], values[:, 0])
+    space = result.problem.spaces(x.device)[0]
+    return replace(result, x=space.decode(x), outputs=limits.unstack(values), objective=values[limits.objective_row])
+
+
+def _optima(result: Result) -> Optima:
+    grounds, named = result._grounds, result.outputs | result.x | result.parameters
+    assert grounds.limits is not None
+    values = grounds.limits.stack(named if result.batched else {name: value[None] for name, value in named.items()})
+    converged = torch.from_numpy(np.atleast_1d(result.status) == Status.CONVERGED).to(values.device)
+    return Optima(grounds.model, grounds.x, grounds.parameters, values.detach(), grounds.multipliers, converged)
 
 
 class Interrupted(KeyboardInterrupt):
@@ -158,7 +193,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     if isinstance(value, Tensor):
-        array = value.cpu().numpy()
+        array = value.numpy(force=True)
         return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
     if isinstance(value, np.ndarray):
         return [plain(item) for item in value]

@@ -62,12 +62,13 @@ class Search:
         first: Tensor | None = None,
         incumbent: Incumbent | None = None,
         watched: bool = False,
+        multipliers: Tensor | None = None,
     ) -> None:
         """`parameters` are (P, N), and `first` (D, N) are the designs to start from, if not the nominal one.
 
-        It is `watched` if a callback looks at each step.
+        It is `watched` if a callback looks at each step. `multipliers` are those of `first`, or NaN.
         """
-        self.watched = watched
+        self.watched, self.first_multipliers = watched, multipliers if model.facts.derivatives == 2 else None
         self.model, self.facts, self.limits, self.costly = model, model.facts, model.facts.limits, model.calls.costly
         self.parameters, self.seeds, self.budget, self._first = parameters, seeds, budget, first
         self.space, self.device = model.space, model.device

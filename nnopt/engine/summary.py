@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nnopt.engine.gains import RELAXED, Later, Sensitivity
 from nnopt.engine.status import Status
+from nnopt.model.interface import Model
 from nnopt.nlp.optimality import BINDING
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
@@ -26,6 +27,12 @@ class Grounds(NamedTuple):
     limits: Limits | None = None  # unknown if the model was never called
     sensitivity: Later | None = None  # of a single instance that has converged
     searched: bool = True  # else the designs were the user's own
+    multipliers: Tensor | None = None  # (M or more, N), NaN where no descent has converged
+    model: Model | None = None  # if it has second derivatives
+
+    def among(self, rows: Tensor) -> "Grounds":
+        multipliers = None if self.multipliers is None else self.multipliers[:, rows]
+        return self._replace(x=self.x[:, rows], parameters=self.parameters[:, rows], multipliers=multipliers)
 
 
 class Answer(Protocol):

@@ -125,6 +125,10 @@ class Model(Protocol):
     def needs_autograd(self) -> bool:
         """Whether `expand` may use it. Small operations are a fifth faster in inference mode."""
 
+    @property
+    def program_limits(self) -> int:
+        """How many limits its program has: the problem's own, and then any that stand for kinks."""
+
     def evaluate(self, request: Request, terms: bool = False) -> Reading:
         """With `terms` too, if they are asked for and come with the same call."""
 
@@ -145,6 +149,9 @@ class Model(Protocol):
 
         If they are `held`, its program keeps the designs in the smooth pieces that they lie in.
         """
+
+    def snapshot(self) -> "Model | None":
+        """The model as its compiled copy has it, if that gives every output. It never calls the user's function."""
 
     def distrust(self) -> None:
         """Ends the use of a copy that has disagreed with the model. The next run makes a new one."""

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -58,6 +58,10 @@ class Kernel:
             work(0)
         list(others)  # which raises what any has raised
 
+    def bound(self, task: Any) -> Callable[[], None]:
+        """A call on the first group, at the least overhead."""
+        return partial(self._compiled or self._compile(task), task, 0, 1, 0)
+
     def _compile(self, task: Any) -> Any:
         with _lock:
             numba, function, sources = _numba(), self._function, _sources()
@@ -71,8 +75,8 @@ class Kernel:
             compiled = numba.njit(kernel, cache=True, nogil=True, **OPTIONS)
             with numba.core.event.install_listener("numba:compile", _notice()):
                 compiled(task, 0, 0, 0)
-            self._compiled = compiled
-            return compiled
+            self._compiled = compiled.get_overload(compiled.signatures[0])  # which spares each call a look at types
+            return self._compiled
 
 
 def threads_for(groups: int, work: float) -> int:

@@ -42,10 +42,12 @@ class RecordType(types.Type):
         super().__init__(kind.__qualname__)
 
 
-LANES, MASK, VECTOR, NUMBERS, INDICES = map(Plain, ["Lanes", "Mask", "Vector", "Numbers", "Indices"])
+LANES, MASK, VECTOR = map(Plain, ["Lanes", "Mask", "Vector"])
+NUMBERS, SINGLES, INDICES = map(Plain, ["Numbers", "Singles", "Indices"])
 ELEMENTS = {VECTOR: (LANES, DOUBLES), NUMBERS: (types.float64, DOUBLE), INDICES: (types.int64, ir.IntType(32))}
+ELEMENTS[SINGLES] = types.float32, ir.FloatType()
 MACHINE = {LANES: DOUBLES, MASK: BITS} | {array: element.as_pointer() for array, (_, element) in ELEMENTS.items()}
-DECLARED = {"lanes": LANES, "vector": VECTOR, "numbers": NUMBERS, "indices": INDICES}
+DECLARED = {"lanes": LANES, "vector": VECTOR, "numbers": NUMBERS, "singles": SINGLES, "indices": INDICES}
 record_type: Callable[[Any], RecordType] = cache(RecordType)
 
 register_model(Plain)(lambda manager, kind: models.PrimitiveModel(manager, kind, MACHINE[kind]))
@@ -171,6 +173,12 @@ def _set(builder: Any, array: Any, index: Any, value: Any) -> None:
     builder.store(value, builder.gep(array, [index], inbounds=True), align=8)
 
 
+def _widened(builder: Any, singles: Any, first: Any) -> Any:
+    pointer = builder.bitcast(builder.gep(singles, [first]), ir.VectorType(ir.FloatType(), lanes.WIDTH).as_pointer())
+    return builder.fpext(builder.load(pointer, align=4), DOUBLES)
+
+
+_define(lanes.widened, lambda singles, first: signature(LANES, SINGLES, types.int64), _widened, Plain, types.int64)
 _define(operator.getitem, _getting, _get, Plain, types.int64)
 _define(operator.setitem, _setting, _set, Plain, types.int64, types.Any)
 

@@ -18,6 +18,7 @@ Mask = bool  # a truth value for each lane, combined with & and |
 Vector = Annotated[list[float], "vector"]  # of Lanes
 # Arrays that all lanes share.
 Numbers = Annotated[NDArray[np.float64], "numbers"]
+Singles = Annotated[NDArray[np.float32], "singles"]
 Indices = Annotated[NDArray[np.int32], "indices"]
 
 
@@ -73,3 +74,8 @@ def mantissa(a: Lanes) -> Lanes:
 def numbers_of(vector: Vector) -> Numbers:
     """The same memory, in which lane l of element i is at WIDTH · i + l."""
     return np.asarray(vector)
+
+
+def widened(singles: Singles, first: int) -> Lanes:
+    """WIDTH of them, one in each lane."""
+    return float(singles[first])

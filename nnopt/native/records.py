@@ -9,10 +9,11 @@ from typing import Any, TypeVar, get_type_hints
 
 import numpy as np
 
-from nnopt.native.lanes import WIDTH, Indices, Lanes, Numbers
+from nnopt.native.lanes import WIDTH, Indices, Lanes, Numbers, Singles
 
 ELEMENT = 8 * WIDTH  # bytes
 CACHE_LINE = 64
+ARRAYS: dict[Any, type] = {Numbers: np.float64, Singles: np.float32, Indices: np.int32}
 
 
 class Record:
@@ -35,7 +36,7 @@ fields_of: Callable[[Any], dict[str, Any]] = _fields_of
 
 
 class Table(Record):
-    """What all lanes share, and never change: ints, floats, `Numbers`, `Indices` and other records."""
+    """What all lanes share: ints and floats, which never change, arrays, and other records."""
 
     def __init__(self, **values: Any) -> None:
         words = np.zeros(1 + len(values), np.int64)
@@ -45,8 +46,8 @@ class Table(Record):
                 words.view(np.float64)[place] = value
             elif kind is int:
                 words[place] = value
-            elif kind is Numbers or kind is Indices:
-                value = np.ascontiguousarray(value, np.float64 if kind is Numbers else np.int32)
+            elif kind in ARRAYS:
+                value = np.ascontiguousarray(value, ARRAYS[kind])
                 words[place] = value.ctypes.data
             else:
                 words[place] = value.address

@@ -50,6 +50,12 @@ class Tape(Table):
     cost: int  # in vector operations
 
 
+NO_TAPE = Tape(
+    **dict.fromkeys(["inputs", "slots", "constant_count", "runs", "output_count", "cost"], 0),
+    **dict.fromkeys(["constants", "kinds", "starts", "code", "outputs"], ()),
+)
+
+
 @routine
 def load_constants(tape: Tape, work: Vector) -> None:
     for i in range(tape.constant_count):
@@ -85,9 +91,24 @@ def play(tape: Tape, work: Vector) -> None:
         else:
             while i < end:
                 result, first, second = WIDTH * code[i], WIDTH * code[i + 1], WIDTH * code[i + 2]
+                last_a, last_b, value = math.nan, math.nan, 0.0
                 for lane in range(WIDTH):
-                    numbers[result + lane] = _from_library(kind, numbers[first + lane], numbers[second + lane])
+                    # Idle lanes repeat their neighbors. Only a zero's sign could tell equal numbers apart.
+                    if numbers[first + lane] != last_a or numbers[second + lane] != last_b or last_a == 0:
+                        last_a, last_b = numbers[first + lane], numbers[second + lane]
+                        value = _from_library(kind, last_a, last_b)
+                    numbers[result + lane] = value
                 i += 4
+
+
+@routine
+def apply(tape: Tape, work: Vector, inputs: Vector, outputs: Vector) -> None:
+    """With its constants loaded."""
+    for i in range(tape.inputs):
+        work[i] = inputs[i]
+    play(tape, work)
+    for i in range(tape.output_count):
+        outputs[i] = work[tape.outputs[i]]
 
 
 @routine
@@ -175,11 +196,7 @@ def _play_groups(task: _Playing, first: int, last: int, thread: int) -> None:
     load_constants(tape, work)
     for group in range(first, last):
         rows = group_of(task.rows, group)
-        for i in range(tape.inputs):
-            work[i] = rows.inputs[i]
-        play(tape, work)
-        for i in range(tape.output_count):
-            rows.outputs[i] = work[tape.outputs[i]]
+        apply(tape, work, rows.inputs, rows.outputs)
 
 
 class Function:

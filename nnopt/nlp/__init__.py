@@ -1,4 +1,4 @@
 """Numerics for batches of smooth programs, which know nothing of models, budgets or searches.
 
-The ways in are `batch.minimize` and `batch.certify`, for programs of one `structure.Structure`; and `projection`.
+The ways in are `batch.minimize` and `examining`, for programs of one `structure.Structure`; and `projection`.
 """

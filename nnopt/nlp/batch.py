@@ -11,17 +11,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnopt.native.compiler import threads_for
+from nnopt.native.compiler import Kernel, threads_for
 from nnopt.native.lanes import WIDTH
+from nnopt.nlp.corrector import correct
 from nnopt.nlp.interior import advance
 from nnopt.nlp.ldl import Factor
-from nnopt.nlp.optimality import Test, examine
 from nnopt.nlp.state import CONVERGED, FRESH, LANDING, Descent, Point
 from nnopt.nlp.structure import Form, Structure
 from nnopt.nlp.task import Task
 from nnopt.problem.checks import Array
 
 COLD, WARM = 3e-2, 3e-4  # how far a start is taken to be from the optimum, in long steps
+PREDICTED = 0.0  # a start that comes with its own multipliers, and gets only the corrector
 PATIENCE, ELASTIC_PATIENCE, LATER_PATIENCE = 8, 20, 15  # idle iterations: before restoration, in it, and after it
 RACING_PATIENCE = 3  # before restoration, where iterations are dear and other starts may do better
 FAR = 3.0  # a distance that pushes a start nearly to the middle of its bounds, under a high barrier
@@ -110,7 +111,9 @@ def minimize(
     patience = RACING_PATIENCE if going_on else PATIENCE
     yield from _run(programs, ordinary, everyone, outcome.x, multipliers, distance, patience, outcome.note, going_on)
     stuck = ~outcome.converged & (outcome.violation < np.inf) & (outcome.violation > 0)
-    if not stuck.any() or not len(at := np.flatnonzero(stuck & worth_restoring() if worth_restoring else stuck)):
+    if distance == PREDICTED or not stuck.any():
+        return
+    if not len(at := np.flatnonzero(stuck & worth_restoring() if worth_restoring else stuck)):
         return
     x, elastic = np.vstack([outcome.x[:, at], np.full(len(at), ELASTIC_START)]), programs.structure.elastic
     yield from _run(programs, elastic, at, x, None, COLD / 3, ELASTIC_PATIENCE, outcome.note_restoration)
@@ -133,7 +136,7 @@ def _run(
 ) -> Iterations:
     """In waves of as many programs as make a slice of work."""
     together = programs.stepwise or programs.feed is not None
-    task, groups, threads = _task(programs, form, len(positions), together, distance, patience)
+    task, groups, threads = new_task(programs, form, len(positions), 1 if together else None, distance, patience)
     descents = task.descents
     for first in range(0, len(positions), groups * WIDTH):
         wave = slice(first, first + groups * WIDTH)
@@ -150,7 +153,7 @@ def _run(
             descents.write("inputs", programs.inputs[:, at])
         running = np.arange(len(at))
         if programs.feed:
-            advance(task, -(-len(at) // WIDTH))  # with no calls, it only finds the first trial points
+            _kernel(task)(task, -(-len(at) // WIDTH))  # with no calls, it only finds the first trial points
         try:
             while len(running := _slice(programs, task, threads, at, running)):
                 if together:
@@ -161,6 +164,10 @@ def _run(
         finally:
             record(form, at, descents)
         yield {"unfinished": len(positions[wave.stop :])}
+
+
+def _kernel(task: Task) -> Kernel:
+    return correct if task.distance == PREDICTED else advance
 
 
 def _slice(programs: Programs, task: Task, threads: int, at: Array, running: Array) -> Array:
@@ -174,20 +181,20 @@ def _slice(programs: Programs, task: Task, threads: int, at: Array, running: Arr
     if programs.feed:
         x, weights = (descents.read(name, len(at))[:, running] for name in ("trial", "weights"))
         descents.write_some("fed", programs.feed(x[: len(programs.structure.low)], at[running], weights), running)
-    advance(task, -(-len(at) // WIDTH), threads)
+    _kernel(task)(task, -(-len(at) // WIDTH), threads)
     left, status = descents.read("calls", len(at), "status")
     if programs.charge:
         programs.charge(at, calls - left)
     return running[status[running] <= LANDING]  # type: ignore[no-any-return]
 
 
-def _task(
-    programs: Programs, form: Form, count: int, together: bool, distance: float = 0.0, patience: int = 0
+def new_task(
+    programs: Programs, form: Form, count: int, ticks: int | None = None, distance: float = 0.0, patience: int = 0
 ) -> tuple[Task, int, int]:
-    """With the number of groups in a wave, and of threads."""
+    """With the number of groups in a wave, and of threads. Given their `ticks`, all the programs make one wave."""
     groups = -(-count // WIDTH)
-    threads = threads_for(groups, form.cost * (1 if together else USUAL_TICKS))
-    if not together:
+    threads = threads_for(groups, form.cost * (ticks or USUAL_TICKS))
+    if not ticks:
         affordable = min(threads * SLICE // (USUAL_TICKS * form.cost), WAVE_ELEMENTS // form.descent.size)
         waves = -(-groups // max(threads, affordable))
         groups = min(groups, threads * -(-groups // (threads * waves)))
@@ -200,22 +207,6 @@ def _task(
         spread=programs.spread,
         distance=distance,
         patience=patience,
-        ticks=1 if together else max(2, 4 * threads * SLICE // (groups * form.cost)),
+        ticks=ticks or max(2, 4 * threads * SLICE // (groups * form.cost)),
     )
     return task, groups, threads
-
-
-def certify(programs: Programs, x: Array, weights: Array, fed: Array | None = None, exact: bool = True) -> Array:
-    """Which points (F, n) are local optima, with `weights` (1 + M, n). Without a tape, their evaluations are `fed`."""
-    count = x.shape[1]
-    task, groups, threads = _task(programs, programs.structure.ordinary, count, together=False)
-    test, passed = Test(task=task, exact=int(exact)), np.empty(count, bool)
-    given = {"trial": x, "weights": weights} | ({"inputs": programs.inputs} if fed is None else {"fed": fed})
-    for first in range(0, count, groups * WIDTH):
-        wave, size = slice(first, first + groups * WIDTH), min(count - first, groups * WIDTH)
-        for name, values in given.items():
-            assert values is not None
-            task.descents.write(name, values[:, wave])
-        examine(test, -(-size // WIDTH), threads)
-        passed[wave] = task.descents.read("status", size)[0] == CONVERGED
-    return passed

@@ -112,9 +112,10 @@ def find_direction(task: Task, descent: Descent, point: Point, factor: Factor, w
 
 
 @routine
-def _factorize(task: Task, descent: Descent, point: Point, factor: Factor, wanted: Mask) -> None:
+def stiffness_of(task: Task, descent: Descent, point: Point) -> Lanes:
+    """The most that the objective's slope and curvature make of a long step in one variable. Clears the diagonal."""
     program, values, size = task.program, evaluation_of(task.program, descent, point), task.program.size
-    stiffness, tightest = lanes(0), lanes(0)
+    stiffness = lanes(0)
     for i in range(size):
         point.diagonal[i] = abs(point.gradient[i])
     for entry in range(program.hessian_entries):
@@ -124,7 +125,13 @@ def _factorize(task: Task, descent: Descent, point: Point, factor: Factor, wante
     for i in range(size):
         stiffness = larger(stiffness, point.diagonal[i] * point.metric[i])
         point.diagonal[i] = 0.0
-    stiffness += 1e-12 * min(task.spread, 1.0)
+    return stiffness + 1e-12 * min(task.spread, 1.0)
+
+
+@routine
+def _factorize(task: Task, descent: Descent, point: Point, factor: Factor, wanted: Mask) -> None:
+    program, values, size = task.program, evaluation_of(task.program, descent, point), task.program.size
+    stiffness, tightest = stiffness_of(task, descent, point), lanes(0)
     for k in range(program.equalities, program.rows):
         s, y = point.slack[k], point.dual[k]
         point.inverse_slack[k], point.inverse_dual[k], tightest = 1 / s, 1 / y, larger(tightest, s * y)

@@ -44,21 +44,25 @@ def advance(task: Task, first: int, last: int, thread: int) -> None:
     point, factor = group_of(task.points, thread), group_of(task.factors, thread)
     load_constants(task.program.tape, point.work)
     for group in range(first, last):
-        descent = group_of(task.descents, group)
+        advance_group(task, group_of(task.descents, group), point, factor)
+
+
+@routine
+def advance_group(task: Task, descent: Descent, point: Point, factor: Factor) -> None:
+    if in_any_lane(descent.status == FRESH):
+        move_inside(task, descent)
+    for _ in range(task.ticks):
+        active = (descent.status >= FRESH) & (descent.status <= LANDING) & (descent.calls > 0)
+        if not in_any_lane(active):
+            break
+        descent.calls -= where(active, 1.0, 0.0)
         if in_any_lane(descent.status == FRESH):
-            move_inside(task, descent)
-        for _ in range(task.ticks):
-            active = (descent.status >= FRESH) & (descent.status <= LANDING) & (descent.calls > 0)
-            if not in_any_lane(active):
-                break
-            descent.calls -= where(active, 1.0, 0.0)
-            if in_any_lane(descent.status == FRESH):
-                defined = active & begin(task, descent, point, factor)
-                descent.status = where(descent.status == FRESH, where(defined, RUNNING, STOPPED), descent.status)
-            else:
-                _tick(task, descent, point, factor, active)
-            _keep_if_best(task, descent, point, active)
-            _propose(task, descent)
+            defined = active & begin(task, descent, point, factor)
+            descent.status = where(descent.status == FRESH, where(defined, RUNNING, STOPPED), descent.status)
+        else:
+            _tick(task, descent, point, factor, active)
+        keep_if_best(task, descent, point, active)
+        _propose(task, descent)
 
 
 @inlined
@@ -88,7 +92,7 @@ def _propose(task: Task, descent: Descent) -> None:
 
 
 @routine
-def _keep_if_best(task: Task, descent: Descent, point: Point, active: Mask) -> None:
+def keep_if_best(task: Task, descent: Descent, point: Point, active: Mask) -> None:
     """Feasible before infeasible, then by the objective, else by the violation. But an optimum comes before all."""
     violation = where(point.violation <= task.tolerance, 0.0, point.violation)
     tied = (violation == descent.best_violation) & (point.objective < descent.best_objective)

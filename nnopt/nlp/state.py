@@ -45,6 +45,7 @@ class Descent(Block):
     targets: Vector  # μ for each row
     penalties: Vector  # ν for each limit
     units: Vector  # of each limit in an elastic program
+    binding: Vector  # whether the corrector takes each row to bind
 
     @staticmethod
     def layout_for(size: int, limits: int, rows: int, functions: int, inputs: int, fed: int) -> Layout:
@@ -52,7 +53,7 @@ class Descent(Block):
             Descent,
             **dict.fromkeys(["x", "best", "trial", "step"], size),
             **dict.fromkeys(["multipliers", "penalties", "units"], limits),
-            **dict.fromkeys(["slack", "slack_step", "dual", "dual_step", "targets"], rows),
+            **dict.fromkeys(["slack", "slack_step", "dual", "dual_step", "targets", "binding"], rows),
             weights=functions,
             inputs=inputs,
             fed=fed,
@@ -75,6 +76,10 @@ class Point(Block):
     slope: Lanes  # of the barrier objective along the whole of it
     accuracy: Lanes
     error: Lanes
+    # Of an active-set step.
+    seen: Lanes  # 1 where the point has been evaluated for a step
+    stationary: Lanes  # 1 where it is feasible and meets the first-order conditions
+    stiffness: Lanes  # the objective's, over a long step
 
     work: Vector  # the tape's
     metric: Vector  # the size of a long step in each variable
@@ -92,6 +97,8 @@ class Point(Block):
     targets: Vector
     closing: Vector  # the share of each slack that the step takes
     dual_step: Vector
+    binding: Vector
+    pressure: Vector  # each row's multiplier after an active-set step, or less its slack; both without units
     room: Vector  # that each variable has downhill
     diagonal: Vector  # of the Newton matrix, besides H and the shift
     solution: Vector  # a right side, and then Δx and the limits' Δy
@@ -99,6 +106,7 @@ class Point(Block):
     @staticmethod
     def layout_for(size: int, limits: int, rows: int, entries: int, slots: int) -> Layout:
         by_row = ["slack", "dual", "inverse_slack", "inverse_dual", "targets", "closing", "dual_step"]
+        by_row += ["binding", "pressure"]
         return Layout(
             Point,
             **dict.fromkeys(["metric", "gradient", "force", "room"], size),

@@ -13,7 +13,7 @@ import numpy as np
 
 from nnopt.native.lanes import Indices, Numbers
 from nnopt.native.records import Layout, Table
-from nnopt.native.tape import Tape
+from nnopt.native.tape import NO_TAPE, Tape
 from nnopt.nlp.ldl import Factor
 from nnopt.nlp.ordering import Elimination, plan
 from nnopt.nlp.state import Descent, Point
@@ -92,17 +92,11 @@ class Structure:
         return Form(self, np.append(limits, mirrored), signs, elastic=True)
 
 
-_NO_TAPE = Tape(
-    **dict.fromkeys(["inputs", "slots", "constant_count", "runs", "output_count", "cost"], 0),
-    **dict.fromkeys(["constants", "kinds", "starts", "code", "outputs"], ()),
-)
-
-
 class Form:
     """A program whose rows are these `limits` of a structure, with these signs; and the memory for solving it."""
 
     def __init__(self, structure: Structure, limits: Array, signs: Array, elastic: bool) -> None:
-        self.limits, tape, count = limits, structure.tape or _NO_TAPE, len(structure.equality)
+        self.limits, tape, count = limits, structure.tape or NO_TAPE, len(structure.equality)
         added = [(ELASTIC_LOW, ELASTIC_HIGH, 1.0)] * elastic
         low, high, least = np.vstack([np.column_stack([structure.low, structure.high, structure.least]), *added]).T
         size, lower, upper = len(low), np.flatnonzero(np.isfinite(low)), np.flatnonzero(np.isfinite(high))

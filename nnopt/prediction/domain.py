@@ -33,10 +33,10 @@ class Domain(NamedTuple):
         ours, theirs = (neither if domain.logarithmic is None else domain.logarithmic for domain in (self, other))
         return ours != theirs
 
-    def scale(self, parameters: Tensor) -> Tensor:
+    def scale(self, parameters: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         if self.logarithmic is not None:
             parameters = torch.where(self.logarithmic, parameters.log(), parameters)
-        return torch.addcmul(self.offset, parameters, self.gain).float()
+        return torch.addcmul(self.offset, parameters, self.gain).to(dtype)
 
     def unscale(self, inputs: Tensor) -> Tensor:
         share = (inputs.double() + 1) / 2

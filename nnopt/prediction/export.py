@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import logging
 import math
 import os
@@ -21,23 +22,23 @@ from nnopt.model.budget import Allowance, Budget
 from nnopt.model.connection import connect
 from nnopt.model.torch.guard import function_name
 from nnopt.model.torch.model import TorchModel
+from nnopt.prediction.domain import Domain
+from nnopt.prediction.multi_head.heads import Heads
 from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
-from nnopt.problem.space import Space
-from nnopt.problem.verdict import verdict
+from nnopt.problem.space import Space, column_names
+from nnopt.problem.verdict import CAUTION, VAST, surely_feasible, verdict
 
 MAX_EQUALITIES, EQUALITY_ROUNDS = 6, 3
-UNFIT = torch.tensor(1e300, dtype=torch.float64, device="cpu")
+OUTPUTS = ["x", "feasible", "violation", "extrapolated"]
 ARITHMETIC = {
     *(side + name for name in ("add", "sub", "mul", "div", "truediv", "pow") for side in ("", "r", "i")),
     *("gt", "ge", "lt", "le", "where", "maximum", "minimum", "clamp", "clamp_min", "clamp_max", "clip", "masked_fill"),
 }
 TYPICAL = 8  # cases at which the limits' slopes are taken
 CHECKED = 2000  # random cases on which the runtime is compared with the model
-# The graph allows this share of the tolerance. The rest is for the runtime, which rounds differently.
-CAUTION = 0.9
 
 
 class _Graph(torch.nn.Module):
@@ -55,37 +56,34 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError("exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder") from error
-    device, old = torch.device("cpu"), saved.facts
-    proposer = saved.proposer.to(device)
+    device, (proposer, facts, *_) = torch.device("cpu"), saved.on_host(problem)
+    proposer = proposer.with_prices(None) if isinstance(proposer, Heads) else proposer
     with device, connect(problem, device) as connection:
         space, domain = problem.spaces(device)[0], proposer.domain
-        limits = Limits(problem, old.limits.outputs, device).calibrated(old.limits.typical.cpu(), old.limits.spread)
-        linear = None if old.slopes is None else old.slopes.cpu()
-        model = connection.knowing(replace(old, limits=limits, slopes=linear, derivatives=min(old.derivatives, 1)))
+        model = connection.knowing(replace(facts, derivatives=min(facts.derivatives, 1)))
         shares = torch.rand(len(domain.low), CHECKED, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
         example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
 
-        def candidates(parameters: Tensor) -> tuple[Tensor]:
+        def candidates(parameters: Tensor) -> tuple[Tensor, Tensor]:
             designs = _as_values(space, proposer.proposals(space, parameters))
-            return (designs.unflatten(0, (proposer.heads, -1)).transpose(0, 1),)
+            return designs.unflatten(0, (proposer.heads, -1)).transpose(0, 1), _extrapolated(domain, parameters)
 
         graph, obstacle = None, "a simulator"
         if isinstance(model, TorchModel):
             verified = _verified(model, proposer, example[:TYPICAL].T)
             try:
-                graph, share = _checked(
-                    _convert(verified, example, ["x", "feasible", "codes", "values"]), model, example
-                )
+                graph, share = _checked(_convert(verified, example, [*OUTPUTS, "codes", "values"]), model, example)
             except Exception as error:  # the exporter and the runtime raise many kinds
                 cause = str(error.__cause__ or error).strip().splitlines()[0][:200]
                 obstacle = f"one that ONNX cannot express ({cause})"
         if graph is None:
-            graph, share = _convert(candidates, example, ["candidates"]), 0.0
+            graph, share = _convert(candidates, example, ["candidates", "extrapolated"]), 0.0
             _check_candidates(graph, example, candidates(example.T)[0])
             note = f"It gives only the raw, unverified `candidates`, because the model is {obstacle}."
         else:
             note = f"It gives `x`, and the model's verdict `feasible`, true for {share:.0%} of random cases."
         graph.doc_string = note
+        _describe(graph, problem, domain)
         with replacing(path) as temporary:
             temporary.write_bytes(graph.SerializeToString())
         if share < 0.5:
@@ -96,7 +94,7 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
 def _verified(model: TorchModel, proposer: Proposer, typical: Tensor) -> Callable[[Tensor], tuple[Tensor, ...]]:
     """The graph's function: the best of the proposer's designs, all judged in one call of the model.
 
-    After `x` and `feasible` it gives that design's codes and values, which are only for checking the graph.
+    After the OUTPUTS it gives that design's codes and values, which are only for checking the graph.
     """
     space, limits, domain = model.space, model.facts.limits, proposer.domain
     slopes, constant = _equality_slopes(model, proposer, typical)
@@ -109,12 +107,17 @@ def _verified(model: TorchModel, proposer: Proposer, typical: Tensor) -> Callabl
                 for _ in range(EQUALITY_ROUNDS):
                     x = _onto_equalities(model, slopes, x, tiled)
             values = model.call(x, tiled)
-            score = _score(limits, values, constant @ x.abs())
+            # The graph knows the terms of linear limits only, so it holds any other limit near zero exactly.
+            fit = surely_feasible(limits, values, constant @ x.abs())
+            objective = values[limits.objective_row]
+            score = torch.where(fit, objective if limits.problem.sign > 0 else -objective, VAST)
         lowest, best = score.unflatten(0, (count, -1)).min(0)
         codes, values = (
             part.unflatten(1, (count, -1)).gather(1, best.expand(part.shape[0], 1, -1))[:, 0] for part in (x, values)
         )
-        return _as_values(space, codes), lowest < UNFIT, codes, values
+        with _DoubleScalars():
+            violation = _violation(limits, values, lowest < VAST)
+        return _as_values(space, codes), lowest < VAST, violation, _extrapolated(domain, parameters), codes, values
 
     return verified
 
@@ -156,22 +159,35 @@ def _onto_equalities(model: TorchModel, slopes: Tensor, x: Tensor, parameters: T
     return x.clamp(space.low, space.high)
 
 
-def _score(limits: Limits, values: Tensor, terms: Tensor) -> Tensor:
-    """The objective where feasible. Only comparisons judge, since ONNX's reductions pass over NaN.
-
-    The graph knows the `terms` of linear limits only, so it holds any other limit near zero exactly.
-    """
-    objective = values[limits.objective_row]
-    fit = objective.abs() < UNFIT
-    if len(limits.unjudged):
-        fit = fit & (values.index_select(0, limits.unjudged).abs() < UNFIT).all(0)
+def _violation(limits: Limits, values: Tensor, fit: Tensor) -> Tensor:
+    """0 where a design is `fit`. Elsewhere as `Result.violation`, and infinite for an undefined design."""
+    violation = torch.zeros_like(values[0])
     if limits.count:
-        ends = limits.ends(values)
-        scale = limits.scale(ends, *limits.zero_scale(terms)) if limits.ever_zero else ends.abs()
-        scale = limits.with_absolute(scale) if limits.problem.absolute else scale
-        within = limits.excess(limits.measure(values)[0]) <= scale * (CAUTION * limits.tolerance)
-        fit = fit & (within & (ends.abs() < UNFIT)).all(0)
-    return torch.where(fit, objective if limits.problem.sign > 0 else -objective, UNFIT)
+        excess, ends = limits.excess(limits.measure(values)[0]), limits.ends(values).abs()
+        # As `verdict` has it, a limit of 0 that is broken counts by its output's own units.
+        shares = torch.where(
+            (ends > 0) & (limits.absolute == 0), excess / ends, excess + 2 * limits.tolerance * (limits.absolute == 0)
+        )
+        violation = torch.where(excess > 0, shares, 0.0).amax(0)
+    return torch.where(fit, 0.0, torch.where((values.abs() < VAST).all(0), violation, math.inf))
+
+
+def _extrapolated(domain: Domain, parameters: Tensor) -> Tensor:
+    return ~((parameters >= domain.low) & (parameters <= domain.high)).all(0)
+
+
+def _describe(graph: Any, problem: Problem, domain: Domain) -> None:
+    """Each entry is a JSON list, in the order of the columns."""
+    space, parameter_space = problem.spaces(torch.device("cpu"))
+    shapes = {name: value.shape[1:] for name, value in space.decode(space.nominal).items()}
+    entries = {
+        "parameters": parameter_space.columns(),
+        "variables": [column for name, shape in shapes.items() for column in column_names(name, shape)],
+        "trained_low": domain.low[:, 0].tolist(),
+        "trained_high": domain.high[:, 0].tolist(),
+    }
+    for key, value in entries.items():
+        graph.metadata_props.add(key=key, value=json.dumps(value))
 
 
 class _DoubleScalars(TorchFunctionMode):
@@ -248,15 +264,15 @@ def _checked(graph: Any, model: TorchModel, parameters: Tensor) -> tuple[Any, fl
     """
     import onnx
 
-    limits, (x, _, codes, values) = model.facts.limits, _run(graph, parameters)
+    limits, (x, *_, codes, values) = model.facts.limits, _run(graph, parameters)
     true_values, _, terms = model.measured(codes, parameters.T)
     truth = verdict(limits, limits.judge(true_values), terms)
     error = (limits.measure(values)[0] - truth.residuals).abs()
     allowed = (1 - CAUTION) * limits.tolerance * limits.judge(true_values).scale + 1e-13 * truth.residuals.abs()
     other_objective = ~torch.isclose(values, true_values, rtol=1e-6, atol=1e-9 * limits.spread)[limits.objective_row]
-    del graph.graph.output[2:]
-    graph = onnx.utils.Extractor(graph).extract_model(["parameters"], ["x", "feasible"])
-    final_x, feasible = _run(graph, parameters)
+    del graph.graph.output[len(OUTPUTS) :]
+    graph = onnx.utils.Extractor(graph).extract_model(["parameters"], OUTPUTS)
+    final_x, feasible, *_ = _run(graph, parameters)
     wrong = (error > allowed + 1e-14 * limits.typical[limits.value_rows, None]).any(0) | other_objective
     if (feasible & ~truth.feasible).any() or (wrong & truth.defined).any():
         raise RuntimeError("ONNX Runtime computes other values than the model")

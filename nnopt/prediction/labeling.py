@@ -10,7 +10,6 @@ from torch import Tensor
 from nnopt.engine.batch import Batch
 from nnopt.engine.driver import Job, drive
 from nnopt.engine.noise import LEAST_DESIGNS
-from nnopt.engine.progress import Callback, Metrics, Progress
 from nnopt.engine.starting import evaluate_start
 from nnopt.engine.status import Status
 from nnopt.model.budget import Allowance, Budget
@@ -18,6 +17,8 @@ from nnopt.model.interface import Model, Request
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.online import answering
 from nnopt.prediction.proposer import Proposer
+from nnopt.prediction.reporter import Reporter
+from nnopt.problem.batches import with_rows
 from nnopt.problem.ranking import Evaluation
 from nnopt.solvers.defaults import default_solver
 from nnopt.solvers.protocol import Solver
@@ -32,22 +33,6 @@ CALLS_MARGIN, TIME_MARGIN = 2, 1.5
 FEWEST, LEAST_SHARE = 4, 1 / 16
 # If the clock left no feasible label, this many are tried again with up to this share of the stage.
 RETRIED, RETRY_SHARE = 8, 0.8
-
-
-class Reporter:
-    """Tells the user's callback of a training's steps, and remembers whether it is to stop."""
-
-    def __init__(self, callback: Callback | None, budget: Budget) -> None:
-        self.listening, self._callback, self._budget = callback is not None, callback, budget
-        self.step, self.stopped, self.interrupted = 0, False, False
-
-    def tell(self, metrics: Metrics) -> None:
-        self.step += 1
-        if self._callback and not self.stopped:
-            self.stopped = bool(self._callback(Progress(self.step, self._budget.used, dict(metrics))))
-
-    def interrupt(self) -> None:
-        self.stopped = self.interrupted = True
 
 
 @dataclass(frozen=True)
@@ -72,7 +57,7 @@ class Labeler:
     def judge(self, x: Tensor, parameters: Tensor) -> Evaluation:
         """One plain call, which autograd may follow. It is for a model with derivatives, and a budget that has room."""
         request = Request(x, parameters, None, self.budget.evaluations.new_zeros(1), self.budget)
-        return self.model.facts.limits.judge(self.model.evaluate(request).values)
+        return self.model.facts.limits.judge((self.model.snapshot() or self.model).evaluate(request).values)
 
     @torch.no_grad()
     def run(
@@ -96,6 +81,7 @@ class Labeler:
             batch.parameters,
             x=best.x,
             values=best.values,
+            multipliers=with_rows(answers.multipliers, self.model.program_limits),
             objective=best.objective,
             feasible=best.feasible,
             key=best.key,

@@ -16,6 +16,7 @@ class Labels(NamedTuple):
     parameters: Tensor  # (P, n)
     x: Tensor  # (D, n)
     values: Tensor  # (V, n)
+    multipliers: Tensor  # of the limits of the model's program, or NaN
     objective: Tensor  # signed so that less is better
     feasible: Tensor
     key: Tensor

@@ -5,16 +5,20 @@ The default solver answers them before training begins, so that training cannot 
 
 import math
 import time
+from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from nnopt.model.budget import Budget
+from nnopt.model.budget import Allowance, Budget
+from nnopt.model.interface import Model
 from nnopt.prediction.labeling import Labeler
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.report import Quality, Report
+from nnopt.prediction.reporter import Reporter
 from nnopt.problem.batches import either
 
 # Instances: as many as make this many elements in their Jacobians, within these ends. If solving is slow, this many.
@@ -126,7 +130,6 @@ def measure(
             evaluations=float(found.evaluations.double().mean()),
         )
 
-    saving = references.seconds - refined_seconds
     report = Report(
         instances=best.size,
         solvable=len(optima),
@@ -136,7 +139,7 @@ def measure(
         solver_evaluations=math.nan if solved is None else float(solved.evaluations.double().mean()),
         training_seconds=training_seconds,
         training_evaluations=budget.used,
-        break_even=math.inf if saving <= 0 else training_seconds / saving,
+        break_even=_break_even(training_seconds, references.seconds - refined_seconds),
         details={
             "parameters": best.parameters[:, solvable],
             "optimal": best.x[:, solvable],
@@ -145,6 +148,27 @@ def measure(
         },
     )
     return report, best
+
+
+def on_cases(model: Model, proposer: Proposer, parameters: Tensor, seed: int, trained: Report) -> Report:
+    """On all of a user's parameter sets. What the training cost comes from its own report."""
+    if not parameters.shape[1]:
+        raise ValueError("there are no cases to measure on")
+    budget = Budget(Allowance(), 1, torch.device("cpu"))
+    labeler = Labeler(model, budget, seed, Reporter(None, budget))
+    labeler.predict(parameters[:, :1], 1, proposer, refine=True)  # which finds the compiled copy before any timing
+    solved, seconds = _solve(labeler, parameters, 1, SOLVING_CALLS, 0)
+    report, _ = measure(labeler, proposer, References(parameters, solved, seconds, 0), None, budget.began)
+    return replace(
+        report,
+        training_seconds=trained.training_seconds,
+        training_evaluations=trained.training_evaluations,
+        break_even=_break_even(trained.training_seconds, seconds - report.refined.seconds),
+    )
+
+
+def _break_even(training_seconds: float, saving: float) -> float:
+    return math.inf if saving <= 0 else training_seconds / saving
 
 
 def _better(ours: Labels, theirs: Labels | None) -> Labels:

@@ -67,11 +67,12 @@ class Network:
         """Of the hidden layers."""
         return tuple(len(bias) for _, bias in self.layers[:-1])
 
-    def inputs(self, parameters: Tensor) -> Tensor:
-        scaled = self.domain.scale(parameters)
+    def inputs(self, parameters: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        scaled = self.domain.scale(parameters, dtype)
         if self.fourier is None:
             return scaled
-        return torch.cat([scaled, torch.addmm(self.fourier[:, -1:], self.fourier[:, :-1], scaled).sin()])
+        waves = self.fourier.to(dtype)
+        return torch.cat([scaled, torch.addmm(waves[:, -1:], waves[:, :-1], scaled).sin()])
 
     def features(self, inputs: Tensor) -> Tensor:
         """What the last layer receives."""

@@ -5,22 +5,28 @@ Each stage runs only on the instances that need it.
 
 import math
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from nnopt.engine.driver import Job
+from nnopt.engine.assembly import assemble
+from nnopt.engine.batch import Batch
+from nnopt.engine.driver import Job, drive
 from nnopt.engine.loop import Steps
+from nnopt.engine.result import Result
 from nnopt.engine.search import Search
 from nnopt.engine.starting import evaluate_start
+from nnopt.model.budget import Allowance
+from nnopt.model.interface import Model
 from nnopt.model.probing import Probe
 from nnopt.nlp.batch import WARM
 from nnopt.prediction import repair
 from nnopt.prediction.proposer import Proposer
-from nnopt.problem.batches import columns, either, patched, take
+from nnopt.problem.batches import columns, either, patched, take, with_rows
 from nnopt.problem.ranking import Evaluation
 from nnopt.solvers.defaults import default_solver
-from nnopt.solvers.local.descent import descend, polish
+from nnopt.solvers.local.descent import correct, descend, polish
 from nnopt.solvers.local.neighborhood import climb
 from nnopt.solvers.solve import search_and_refine
 
@@ -35,32 +41,57 @@ FIRST_DISTANCE, SECOND_DISTANCE = 1 / 8, 1 / 4
 HOPEFUL = 0.5  # a second basin is tried if its candidate is within this share of the best objective
 
 
+def predicted(
+    model: Model, proposer: Proposer, method: str, batch: Batch, refine: bool, allowance: Allowance, began: float
+) -> Result:
+    answers = drive(model, batch, allowance, answering(proposer, refine, started=batch.start is not None))
+    extrapolated = (batch.parameters.clamp(proposer.domain.low, proposer.domain.high) != batch.parameters).any(0)
+    return assemble(model, batch, answers, method, began, extrapolated)
+
+
 def answering(proposer: Proposer, refine: bool, started: bool) -> Job:
     """If the instances are `started`, their starts compete with the candidates."""
 
     def begin(search: Search, probe: Probe | None) -> Steps[None]:
         if started:
             evaluate_start(search)
-        return Query(search, proposer, refine).finish(started)
+        query = Query(search, proposer, refine, started)
+        if search.budget.timed and search.instances == 1:
+            query.correct_at_once()
+        return query.finish()
 
     return Job(begin, proposer.shortlist, derivatives=refine)
+
+
+class _Starts(NamedTuple):
+    """Of the descents."""
+
+    x: Tensor
+    owner: Tensor
+    found: Evaluation
+    multipliers: Tensor | None
 
 
 class Query:
     """One chunk of N instances. Making it evaluates their candidates, K for each."""
 
-    def __init__(self, search: Search, proposer: Proposer, refine: bool) -> None:
-        self.search, self.proposer, self.refine = search, proposer, refine
+    def __init__(self, search: Search, proposer: Proposer, refine: bool, started: bool = False) -> None:
+        self.search, self.proposer, self.refine, self.started = search, proposer, refine, started
         self.inside = search.parameters.clamp(proposer.domain.low, proposer.domain.high)
         affordable = search.remaining * (CHOOSING_SHARE if refine and len(search.space.free) else 1)
         self.count = count = int(max(1, min(proposer.shortlist, affordable)))
-        self.x, scores, self._retreats = proposer.candidates(
+        self.x, scores, self._retreats, self._multipliers = proposer.candidates(
             search.space, self.inside, search.referee.tiled(count), count
         )
         if search.costly and count > 1 and scores is not None:
             self.found = self._evaluate_likely(scores)
         else:
             self.found = search.evaluate_codes(self.x)
+        self._failed: Tensor | None = None  # of the `_starts`, once the corrector has had them
+        search.referee.keep_in_reserve(self._proposed)
+
+    def _proposed(self) -> tuple[Tensor, Evaluation]:
+        return take(self.x, self._most_promising), columns(self.found, self._most_promising)
 
     def _evaluate_likely(self, scores: Tensor) -> Evaluation:
         """The first candidate, and those others that have a chance. The rest are undefined."""
@@ -71,10 +102,20 @@ class Query:
         values[:, others] = search.evaluate_codes(self.x[:, others], others % instances).values
         return search.limits.judge(values)
 
-    def finish(self, started: bool) -> Steps[None]:
+    def correct_at_once(self) -> None:
+        """Whatever the time, if the model is compiled. It costs little, and may beat a stale, feasible start."""
+        search, wanted = self.search, self.refine or (self._curved and not self.found.feasible.all())
+        if wanted and self._multipliers:
+            search.model.prepare(search.referee.request(search.budget, self.x, None))
+            for _ in () if search.model.needs_autograd else self._correct():
+                pass
+
+    def finish(self) -> Steps[None]:
         search, best = self.search, self.search.incumbent
         if self.refine:
-            yield from self._refine(started)
+            yield from self._refine()
+        elif self._curved and not self.found.feasible.all():
+            yield from self._descend()
         elif not self.found.feasible.all():
             yield from self._repair()
         elif torch.equal(self.inside, search.parameters) and (not search.referee.near_zero or best.feasible.all()):
@@ -112,20 +153,51 @@ class Query:
         if len(owner) and len(search.space.free) and search.limits.count:
             yield from repair.gauss_newton(search, x, owner)
 
-    def _refine(self, started: bool) -> Steps[None]:
-        search, space, best, chosen = self.search, self.search.space, self.search.incumbent, self._most_promising
-        several = self.count > 1 and not search.costly and search.remaining >= DESCENT_CALLS * self.count
-        at = self._distinct() if several else chosen
+    @property
+    def _curved(self) -> bool:
+        """Whether it takes Newton's method to meet the limits. Its steps then improve the objective at no more cost."""
+        return (
+            self.search.limits.equalities > 0 and self.search.facts.derivatives == 2 and len(self.search.space.free) > 0
+        )
+
+    @cached_property
+    def _starts(self) -> _Starts:
+        search, best, chosen = self.search, self.search.incumbent, self._most_promising
+        several = self.refine and self.count > 1 and not search.costly
+        at = self._distinct() if several and search.remaining >= DESCENT_CALLS * self.count else chosen
+        at = at if self.refine else at[~self.found.feasible[at]]
         x, owner, known = take(self.x, at), at % search.instances, columns(self.found, at)
-        if started:
+        given = None if search.first_multipliers is None else take(search.first_multipliers, owner)
+        multipliers = self._multipliers(at) if self._multipliers else given
+        if self.started:
             # The user's start takes the best head's place where it is the better design.
             lower = best.objective[owner] < search.limits.repaired_objective(known)
             beaten = (at == chosen[owner]) & torch.where(best.feasible[owner], lower, ~known.defined)
             x = torch.where(beaten, take(best.x, owner), x)
             known = either(beaten, search.limits.judge(take(best.values, owner)), known)
-        if len(space.free):
+            if given is not None and multipliers is not None:
+                given = with_rows(given, len(multipliers))
+                multipliers = torch.where(beaten & given.isfinite(), given, multipliers)
+        return _Starts(x, owner, known, multipliers)
+
+    def _correct(self) -> Steps[None]:
+        x, owner, _, multipliers = self._starts
+        if multipliers is not None and self._failed is None and len(owner):
+            self._failed = (yield from correct(self.search, x, owner, multipliers)).nonzero()[:, 0]
+
+    def _descend(self) -> Steps[None]:
+        yield from self._correct()
+        search, (x, owner, known, _) = self.search, self._starts
+        if self._failed is not None:
+            x, owner, known = take(x, self._failed), owner[self._failed], columns(known, self._failed)
+        if len(owner):
             distance = WARM if search.facts.derivatives else FIRST_DISTANCE * self.proposer.precision
             yield from descend(search, x, owner, distance, rivals=False, found=known)
+
+    def _refine(self) -> Steps[None]:
+        search, space = self.search, self.search.space
+        if len(space.free):
+            yield from self._descend()
         if search.costly and len(space.free) and self.count > 1:
             yield from self._second_opinion()
         if len(space.stepped):

@@ -9,16 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nnopt.engine.assembly import assemble
 from nnopt.engine.batch import read_batch
-from nnopt.engine.driver import drive
-from nnopt.engine.result import Result
+from nnopt.engine.result import Result, carrying_gradients
 from nnopt.model.budget import Allowance
 from nnopt.model.connection import connect
 from nnopt.prediction import storage
+from nnopt.prediction.measuring import on_cases
 from nnopt.prediction.modules import Build, check_build
-from nnopt.prediction.online import answering
+from nnopt.prediction.online import predicted
+from nnopt.prediction.real_time.compiled import Compiled
 from nnopt.prediction.report import Report
+from nnopt.problem.checks import check_count
 from nnopt.problem.definition import Problem, check_problem
 from nnopt.problem.devices import PIECE, as_device
 from nnopt.problem.table import by_name
@@ -32,6 +33,7 @@ class Predictor:
 
     problem: Problem
     saved: storage.Saved
+    _compiled: Compiled | None = None
 
     @property
     def report(self) -> Report:
@@ -55,16 +57,35 @@ class Predictor:
         """The best of the proposed designs, repaired if need be, and verified by the model.
 
         With `refine`, it is also taken to a local optimum. Parameters outside the trained range are
-        flagged as `extrapolated` and solved. `start` competes with the proposals.
+        flagged as `extrapolated` and solved. `start`, a design or an earlier Result, competes with the proposals.
+        If `seconds` end before any design is feasible, the answer is the network's own.
         """
-        began, allowance, proposer = time.perf_counter(), Allowance.read(budget, seconds), self.saved.proposer
-        device, domain = self.device, proposer.domain
-        with connect(self.problem, device) as connection:
-            batch = read_batch(self.problem, device, parameters, start, seed)
-            model = connection.knowing(self.saved.facts)
-            answers = drive(model, batch, allowance, answering(proposer, refine, started=batch.start is not None))
-            extrapolated = (batch.parameters.clamp(domain.low, domain.high) != batch.parameters).any(0)
-            return assemble(model, batch, answers, self.saved.method, began, extrapolated)
+        began, allowance, saved = time.perf_counter(), Allowance.read(budget, seconds), self.saved
+        if self._compiled:
+            return self._compiled.predict(parameters, refine, start, allowance, seed, began)
+        with connect(self.problem, self.device) as connection:
+            batch, model = (
+                read_batch(self.problem, self.device, parameters, start, seed),
+                connection.knowing(saved.facts),
+            )
+            result = predicted(model, saved.proposer, saved.method, batch, refine, allowance, began)
+        return carrying_gradients(result, parameters)
+
+    def compile(self) -> "Predictor":
+        """A predictor that answers one query at a time in native code, on the CPU, and never calls the model again.
+
+        It runs on a snapshot of the model, which is checked against the model now. Compile again if that changes.
+        Raises ValueError, with the cause, if the model cannot be compiled.
+        """
+        saved = self.saved.on_host(self.problem)
+        return Predictor(self.problem, saved, Compiled(self.problem, saved))
+
+    def measure(self, cases: Any, *, seed: int = 0) -> Report:
+        """Its quality on your own parameter sets, a dict or a DataFrame. The default solver solves each of them too."""
+        check_count(seed, "seed", 0)
+        with connect(self.problem, self.device) as connection:
+            parameters = read_batch(self.problem, self.device, cases, None, seed).parameters
+            return on_cases(connection.knowing(self.saved.facts), self.saved.proposer, parameters, seed, self.report)
 
     def propose(self, parameters: Any) -> dict[str, Tensor]:
         """Each head's raw design, unverified: (heads, …) by name, or (N, heads, …) for a batch."""
@@ -103,12 +124,14 @@ class Predictor:
     def export_onnx(self, path: str | os.PathLike[str]) -> str:
         """Writes an ONNX file that runs without PyTorch, and returns a sentence on what it holds.
 
-        Its input is `parameters` (N, P), and its outputs are `x` (N, D) and `feasible` (N). If the model
-        cannot be exported, its only output is the unverified `candidates` (N, heads, D), with a warning.
+        Its input is `parameters` (N, P), and its outputs are `x` (N, D), and `feasible`, `violation` and `extrapolated`
+        (N). If the model cannot be exported, it gives the unverified `candidates` (N, heads, D) and `extrapolated`,
+        with a warning.
         """
         from nnopt.prediction.export import export
 
         return export(self.problem, self.saved, path)
 
     def __repr__(self) -> str:
-        return f"Predictor trained by {self.saved.method}, with {self.saved.proposer.heads} head(s)\n{self.report}"
+        kind = "Compiled predictor" if self._compiled else "Predictor"
+        return f"{kind} trained by {self.saved.method}, with {self.saved.proposer.heads} head(s)\n{self.report}"

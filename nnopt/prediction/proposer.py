@@ -23,6 +23,8 @@ class Candidates(NamedTuple):
     scores: Tensor | None = None  # (K·N,), the logit that each is the best, in falling order
     # From some candidates' positions and their parameters, designs that are well inside the limits.
     retreats: Callable[[Tensor, Tensor], Tensor] | None = None
+    # From some candidates' positions, their limits' multipliers. An inequality binds if its own is positive.
+    multipliers: Callable[[Tensor], Tensor] | None = None
 
 
 class Proposer(Protocol):

@@ -96,7 +96,8 @@ class Report:
             cost += f", and pays for itself after {self.break_even:,.0f} refined queries"
         elif self.break_even == math.inf:
             cost += ", and does not pay for itself"
-        lines.append(cost + ".")
+        if not math.isnan(self.training_seconds):
+            lines.append(cost + ".")
         if not math.isnan(self.center_share):
             lines.append(f"Center samples: {self.center_share:.1%}.")
         return "\n".join(lines)

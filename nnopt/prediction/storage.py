@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,12 @@ class Saved(NamedTuple):
     fingerprint: Fingerprint
     method: str
     report: Report
+
+    def on_host(self, problem: Problem) -> "Saved":
+        device, old = torch.device("cpu"), self.facts
+        limits = Limits(problem, old.limits.outputs, device).calibrated(old.limits.typical.cpu(), old.limits.spread)
+        facts = replace(old, limits=limits, slopes=None if old.slopes is None else old.slopes.cpu())
+        return self._replace(proposer=self.proposer.to(device), facts=facts)
 
 
 def write(path: str | os.PathLike[str], saved: Saved) -> None:

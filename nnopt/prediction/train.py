@@ -2,6 +2,7 @@
 
 import numbers
 import warnings
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +18,7 @@ from nnopt.model.probing import Survey
 from nnopt.prediction import measuring, user_tables
 from nnopt.prediction.center_boundary.method import CenterAndBoundary, CenterBoundary
 from nnopt.prediction.fingerprint import Fingerprint, designs_for
-from nnopt.prediction.labeling import Labeler, Reporter
+from nnopt.prediction.labeling import Labeler
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.modules import Body, seeded
 from nnopt.prediction.multi_head.heads import Heads
@@ -26,6 +27,7 @@ from nnopt.prediction.networks import Network
 from nnopt.prediction.predictor import Predictor
 from nnopt.prediction.proposer import Plain, Proposer
 from nnopt.prediction.report import Report
+from nnopt.prediction.reporter import Reporter
 from nnopt.prediction.sampling import Sampler
 from nnopt.prediction.storage import Saved
 from nnopt.prediction.training import Method, Training, prepared
@@ -60,7 +62,8 @@ def train(
         init: a predictor for the same problem to continue from, such as after its ranges have moved.
         budget: the most rows that the model receives in all. For a simulator the default is 20,000 designs.
         seconds: a deadline, over which the work is spread.
-        callback: gets a `Progress` now and then, and may return True to stop.
+        callback: gets a `Progress` now and then, and may return True to stop. Without one, a terminal or a notebook
+            shows the progress.
     """
     allowance, device = Allowance.read(budget, seconds), as_device(device)
     check_problem(problem)
@@ -73,7 +76,7 @@ def train(
     count, samples = (_count(samples), None) if isinstance(samples, numbers.Real) else (None, samples)
     old = None if init is None else init.saved.proposer.to(device)
     method = prepared(_default_method(old) if method is None else method, old, count)
-    with connect(problem, device) as connection:
+    with connect(problem, device) as connection, ExitStack() as stack:
         whole = Budget(_checked(allowance, connection.calls), 1, torch.device("cpu"))
         # The fingerprint's calls come last, and no stage may spend them.
         working = whole.stage(whole.calls - designs_for(connection.calls), whole.deadline)
@@ -85,7 +88,7 @@ def train(
         generator = torch.Generator(device).manual_seed(seed)
         sampler, unseen, table = user_tables.hold_out(problem.spaces(device)[1], table, generator)
         model = _probed(connection, problem, working, sampler, unseen, seed)
-        labeler = Labeler(model, working, seed, Reporter(callback, whole))
+        labeler = Labeler(model, working, seed, stack.enter_context(closing(Reporter(callback, whole, shown=True))))
         given, known, unseen = user_tables.verified(labeler, table, unseen)
 
         references = measuring.solve_references(labeler, unseen)

@@ -76,6 +76,7 @@ class Training:
         for step in range(count):
             if self.labeler.stopped or self.budget.late or self.budget.until(1).calls < self._last_calls:
                 return
+            self.labeler.reporter.show(step / count)
             yield step
 
     @property

@@ -28,6 +28,11 @@ def either(condition: Tensor, yes: Fields, no: Fields) -> Fields:
     return type(yes)(*(torch.where(condition, a, b) for a, b in zip(yes, no)))
 
 
+def with_rows(batch: Tensor, count: int) -> Tensor:
+    """Cut to this many rows, or filled up with rows of 0."""
+    return batch if len(batch) == count else torch.nn.functional.pad(batch, (0, 0, 0, count - len(batch)))
+
+
 def place_in_group(groups: Tensor) -> Tensor:
     """For each element, how many before it have the same value."""
     ordered, order = groups.sort(stable=True)

@@ -78,6 +78,12 @@ def alike(key: Tensor, other: Tensor, spread: float) -> Tensor:
     return (key - other).abs() <= SAME_OPTIMUM * key.abs().minimum(other.abs()) + SAME_ZERO * min(spread, 1.0)
 
 
+def alike_broken(key: Tensor, other: Tensor, share: float) -> Tensor:
+    """Whether two designs are both infeasible, with violations within this share of the lesser."""
+    least = key.minimum(other)
+    return ~is_feasible(least) & ((key - other).abs() <= share * least)
+
+
 def leeway(amount: Tensor) -> Tensor:
     """An amount of the objective as one to add to a key. No leeway lets an infeasible design pass a feasible one."""
     return amount.clamp(max=_FEASIBLE_BELOW)

@@ -19,6 +19,9 @@ from nnopt.problem.space import Space
 # An element below this share of its vector's largest is rounding error about zero.
 NEGLIGIBLE = 1e-14
 FRACTION_BITS = 2**52 - 1  # of a float64
+# Other code than the model's allows this share of the tolerance. The rest is for its rounding.
+CAUTION = 0.9
+VAST = torch.tensor(1e300, dtype=torch.float64, device="cpu")
 
 
 def in_question(limits: Limits, found: Evaluation) -> Tensor:
@@ -40,6 +43,23 @@ def verdict(limits: Limits, found: Evaluation, terms: Tensor | None) -> Evaluati
     if limits.problem.absolute:
         scale = torch.where(limits.absolute > 0, limits.measure(found.values)[1], scale)
     return limits.graded(found.values, found.residuals, scale)
+
+
+def surely_feasible(limits: Limits, values: Tensor, terms: Tensor) -> Tensor:
+    """(n,): a verdict for code that runs without the model. It is never looser than `verdict`, given no larger terms.
+
+    Only comparisons judge, since ONNX's reductions pass over NaN.
+    """
+    fit = values[limits.objective_row].abs() < VAST
+    if len(limits.unjudged):
+        fit = fit & (values.index_select(0, limits.unjudged).abs() < VAST).all(0)
+    if not limits.count:
+        return fit
+    ends = limits.ends(values)
+    scale = _scale_by_terms(limits, ends, terms, terms) if limits.ever_zero else ends.abs()
+    scale = limits.with_absolute(scale) if limits.problem.absolute else scale
+    within = limits.excess(limits.measure(values)[0]) <= scale * (CAUTION * limits.tolerance)
+    return fit & (within & (ends.abs() < VAST)).all(0)
 
 
 def reported_violation(limits: Limits, values: Tensor, feasible: Tensor) -> Tensor:
@@ -70,10 +90,12 @@ def terms_of(
     x: Tensor,
     variables: Tensor,
     rows: Tensor | None = None,
+    looking: bool = True,
 ) -> Tensor:
     """Of `residuals` (M, n), from their Jacobian (M, V, n) by these rows of the designs `x` (D, n).
 
-    A sparse Jacobian is (entries, n), and `rows` and `variables` give each entry's place.
+    A sparse Jacobian is (entries, n), and `rows` and `variables` give each entry's place. A trace may not be `looking`
+    at values for a shortcut.
     """
 
     def total(parts: Tensor) -> Tensor:
@@ -86,7 +108,7 @@ def terms_of(
         # An equality cannot stay clear of its limit, and its terms may all be due to vanish, as a final state's are.
         # So where it would hold with the negligible elements at 0, those count as if they were of the usual size.
         stand_ins = _stand_ins(space, x)
-        if x.is_cpu and not stand_ins.any():
+        if looking and x.is_cpu and not stand_ins.any():
             return terms
         stand_ins = stand_ins[variables]
         left = (residuals - total(parts * (stand_ins > 0))).abs()
@@ -106,7 +128,11 @@ def _scale(limits: Limits, found: Evaluation, terms: Tensor | None) -> Tensor:
     ends, cancelled = limits.ends(found.values), _cancelled(found.residuals)
     if terms is None:
         return limits.scale(ends, *limits.zero_scale(cancelled))
-    scale = limits.scale(ends, *limits.zero_scale(terms.maximum(cancelled)))
+    return _scale_by_terms(limits, ends, terms, terms.maximum(cancelled))
+
+
+def _scale_by_terms(limits: Limits, ends: Tensor, terms: Tensor, rounded: Tensor) -> Tensor:
+    scale = limits.scale(ends, *limits.zero_scale(rounded))
     # Large constants add rounding but no terms, as in (300 + x) − 300. An equality cannot stay clear of that, so
     # its terms count in full, as a limit's size does.
     return scale.maximum(terms.clamp(max=1) * (limits.equality & (ends == 0)))

@@ -12,7 +12,7 @@ from nnopt.engine.batch import read_batch
 from nnopt.engine.driver import Job, drive
 from nnopt.engine.loop import Steps
 from nnopt.engine.progress import Callback, check_callback
-from nnopt.engine.result import Result
+from nnopt.engine.result import Result, carrying_gradients
 from nnopt.engine.search import Search
 from nnopt.engine.starting import evaluate_start, probe_batch
 from nnopt.model.budget import Allowance
@@ -51,7 +51,9 @@ def solve(
 
     Args:
         solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()` or your own; None picks one for the problem.
-        parameters, start: dicts by name, or DataFrames. One more leading axis makes a batch.
+        parameters: a dict by name, or a DataFrame. One more leading axis makes a batch. If a tensor among them requires
+            a gradient, the result's `x`, `objective` and `outputs` carry it.
+        start: the same for a design; or an earlier Result, which brings its multipliers along.
         refine: run `Local` on the best designs of any other solver.
         budget: the most designs that the model or its compiled copy evaluates for each instance.
         seconds: a deadline for the whole call.
@@ -71,7 +73,8 @@ def solve(
         model = probe.model
         solver = default_solver(model, len(batch.seeds)) if solver is None else solver
         job = solving(model, solver, refine, allowance.calls)._replace(history=HISTORY_POINTS)
-        return assemble(model, batch, drive(model, batch, allowance, job, probe, callback), describe(solver), began)
+        result = assemble(model, batch, drive(model, batch, allowance, job, probe, callback), describe(solver), began)
+    return carrying_gradients(result, parameters)
 
 
 def _bounded(allowance: Allowance, solver: Solver | None, calls: Calls) -> Allowance:

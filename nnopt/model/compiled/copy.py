@@ -5,8 +5,11 @@ from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from nnopt.model.compiled.derivatives import Derivatives
+from nnopt.model.compiled.following import Followed
 from nnopt.model.compiled.graph import SEAM, STEPS, UNKNOWN, ZERO, Graph, Node
 from nnopt.model.compiled.kinks import Range, Restated, restate
 from nnopt.model.compiled.lowering import Trace
@@ -19,6 +22,7 @@ from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits, Side
 from nnopt.problem.space import Space
 from nnopt.problem.variables import Choice
+from nnopt.problem.verdict import terms_of
 
 # Beyond this many nodes, products of whole tensors are faster than a tape: as in a large network, or a dense Hessian.
 # Autograd in turn pays for each variable, and for each step that the model takes.
@@ -42,6 +46,7 @@ class Statement(NamedTuple):
     values: tuple[int, ...]  # nodes, as `Limits` stacks them
     objective: tuple[int, float]  # its row and sign
     sides: tuple[Side, ...]
+    zero_sides: tuple[bool, ...]
     unjudged: tuple[int, ...]  # rows
     absolute: tuple[float, ...]
     ranges: tuple[Range, ...]  # of the variables' elements
@@ -57,6 +62,13 @@ class Slopes(NamedTuple):
     codes: Array
     entries: Function  # of the elements
 
+    def terms(
+        self, limits: Limits, space: Space, x: Tensor, residuals: Tensor, entries: Tensor, looking: bool = True
+    ) -> Tensor:
+        """As `terms_of`, if it has no row for the objective."""
+        rows, codes = torch.from_numpy(self.rows - 1), torch.from_numpy(self.codes)
+        return terms_of(limits, space, residuals, entries, x, codes, rows, looking)
+
 
 class Posed(NamedTuple):
     """The problem as a program. Its first variables are the free ones, and its first limits the problem's own."""
@@ -66,6 +78,7 @@ class Posed(NamedTuple):
     others: Array  # the elements that its tape takes besides
     kinks: Function | None  # of the elements: the values of any further variables
     pieces: Function | None  # and the truth values that its tape takes last, if it holds designs to their pieces
+    signed: bool  # whether it rests on the parameters' signs
 
     def inputs(self, elements: Array) -> Array:
         return (
@@ -98,6 +111,7 @@ def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, 
             values=values,
             objective=(limits.objective_row, limits.problem.sign),
             sides=tuple(limits.sides),
+            zero_sides=tuple(limits.zero_sides.tolist()),
             unjudged=tuple(row for row in limits.unjudged.tolist() if values[row] != UNKNOWN),
             absolute=tuple((limits.absolute[:, 0] / limits.tolerance).tolist()),
             ranges=tuple(ranges),
@@ -113,6 +127,7 @@ class Copy:
 
     def __init__(self, statement: Statement) -> None:
         self._statement, self._posed = statement, dict[tuple[bool, bool, bool], Posed]()
+        self._followed = dict[bool, Followed]()
         kinds = {kind for kind, _, _, third in statement.nodes if third != SEAM}
         self.smooth, self.stepped = kinds.isdisjoint(ROUGH), not kinds.isdisjoint({op.GT, op.GE})
         self._signs = np.reshape(statement.signs, (-1, 2, 1)).swapaxes(0, 1)
@@ -133,6 +148,23 @@ class Copy:
         graph, elements, _ = self._graph()
         return Function(schedule(graph, elements, [max(node, ZERO) for node in self._statement.values]))
 
+    @property
+    def whole(self) -> bool:
+        """Whether it gives every value, even those that the solver has no use for."""
+        return bool(self._known.all())
+
+    @cached_property
+    def followed_values(self) -> Followed:
+        graph, elements, _ = self._graph()
+        return Followed(graph, elements, self._statement.values)
+
+    def followed_program(self, posed: Posed) -> Followed:
+        """Its objective and residuals, of the elements and then the variables that stand for kinks."""
+        if posed.signed not in self._followed:
+            graph, elements, restated = self._restated(True, posed.signed)
+            self._followed[posed.signed] = Followed(graph, elements + restated.variables, restated.functions)
+        return self._followed[posed.signed]
+
     def agrees(self, elements: Array, values: Array, typical: Array) -> Array:
         """For each design, whether the model's own `values` (V, n) are the copy's, wherever they are finite."""
         with np.errstate(invalid="ignore", over="ignore"):
@@ -145,7 +177,16 @@ class Copy:
 
     @cached_property
     def slopes(self) -> Slopes:
+        return self._slopes([True] * (1 + len(self._statement.sides)))
+
+    @cached_property
+    def zero_slopes(self) -> Slopes:
+        """Of only the limits that may be near zero."""
+        return self._slopes([False, *self._statement.zero_sides])
+
+    def _slopes(self, wanted: list[bool]) -> Slopes:
         (graph, elements, functions), real = self._graph(), self._statement.real
+        functions = [function if kept else ZERO for function, kept in zip(functions, wanted)]
         pattern, entries = _jacobian(
             Derivatives(graph, functions, [elements[element] for element, _ in real]), functions
         )
@@ -166,14 +207,18 @@ class Copy:
             self._posed[kind] = self._program(*kind)
         return self._posed[kind]
 
-    def _program(self, restating: bool, held: bool, signed: bool) -> Posed:
+    def _restated(self, restating: bool, signed: bool) -> tuple[Graph, list[int], Restated]:
         stated, (graph, elements, functions) = self._statement, self._graph()
+        if not restating:
+            return graph, elements, Restated(functions, [], [], [])
+        signs = stated.signs if signed else [(-math.inf, math.inf)] * len(stated.signs)
+        equality, variables = [side.equality for side in stated.sides], [elements[entry[0]] for entry in stated.free]
+        return graph, elements, restate(graph, functions, [False, *equality], [*stated.ranges, *signs], variables)
+
+    def _program(self, restating: bool, held: bool, signed: bool) -> Posed:
+        stated, (graph, elements, restated) = self._statement, self._restated(restating, signed)
         free, low, high, least = np.array(stated.free).T
         variables, equality = [elements[int(element)] for element in free], [side.equality for side in stated.sides]
-        restated = Restated(functions, [], [], [])
-        if restating:
-            signs = stated.signs if signed else [(-math.inf, math.inf)] * len(stated.signs)
-            restated = restate(graph, functions, [False, *equality], [*stated.ranges, *signs], variables)
         variables += restated.variables
         inputs = len(elements) + len(restated.variables)
         functions, comparisons, truths = (
@@ -208,7 +253,7 @@ class Copy:
         kinks, pieces = (
             Function(schedule(graph, elements, own)) if own else None for own in (restated.kinks, comparisons)
         )
-        return Posed(structure, free.astype(np.int64), np.array(others, np.int64), kinks, pieces)
+        return Posed(structure, free.astype(np.int64), np.array(others, np.int64), kinks, pieces, signed)
 
 
 _copy = lru_cache(maxsize=8)(Copy)

@@ -98,6 +98,19 @@ def _second_partials(g: Graph, v: int, partials: Sequence[tuple[int, int]]) -> S
     )
 
 
+def adjoints(g: Graph, outputs: Sequence[int], seeds: Sequence[int], inputs: Sequence[int]) -> list[int]:
+    """The gradient of Σ seed · output by the `inputs`, from one backward sweep."""
+    uses, found = g.uses(outputs), dict[int, int]()
+    for output, seed in zip(outputs, seeds):
+        found[output] = g.add(found.get(output, ZERO), seed)
+    for v in range(len(uses) - 1, -1, -1):
+        if uses[v] and g.nodes[v][0] >= 0 and (adjoint := found.pop(v, ZERO)) != ZERO:
+            for operand, slope in _partials(g, v):
+                if operand not in g.constants:
+                    found[operand] = g.add(found.get(operand, ZERO), g.masked(adjoint, slope))
+    return [found.get(node, ZERO) for node in inputs]
+
+
 class Derivatives:
     """Of `functions`, by the nodes in `variables`.
 

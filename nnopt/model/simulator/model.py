@@ -21,6 +21,10 @@ class SimulatorModel:
         replays = simulation.replay.count if simulation.replay else 0
         return Health(simulation.failures, simulation.first_failure, simulation.outage, replays)
 
+    @property
+    def program_limits(self) -> int:
+        return self.facts.limits.count
+
     def evaluate(self, request: Request, terms: bool = False) -> Reading:
         sample, limits = self._simulation.sample(request), self.facts.limits
         values = limits.stack(sample.inputs | sample.outputs)
@@ -39,6 +43,9 @@ class SimulatorModel:
         pass
 
     def compiled(self, x: Tensor, parameters: Tensor, held: bool = False) -> None:
+        return None
+
+    def snapshot(self) -> None:
         return None
 
     def distrust(self) -> None:

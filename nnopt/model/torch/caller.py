@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnopt.model.compiled.copy import Copy
 from nnopt.model.torch.guard import USE_SIMULATOR, Guard, Uploads
 from nnopt.model.torch.recording import Recorder
 from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
-from nnopt.problem.limits import Shapes
+from nnopt.problem.limits import Limits, Shapes
 
 
 class Caller:
@@ -76,6 +77,20 @@ class Caller:
             if shapes is None or not isinstance(value, Tensor) or value.shape != (rows, *shapes[name]):
                 outputs[name] = _checked(name, value, rows, None if shapes is None else shapes[name])
         return outputs
+
+
+class CopyCaller(Caller):
+    """Calls a whole compiled copy in the function's place."""
+
+    def __init__(self, problem: Problem, copy: Copy, limits: Limits) -> None:
+        super().__init__(problem, torch.device("cpu"))
+        self._copy, self._limits = copy, limits
+
+    def __call__(self, inputs: dict[str, Tensor], shapes: Shapes | None) -> dict[str, Tensor]:
+        elements = torch.cat([value.reshape(len(value), -1).T.double() for value in inputs.values()])
+        if elements.requires_grad:
+            return self._limits.unstack(self._copy.followed_values(elements))
+        return self._limits.unstack(torch.from_numpy(self._copy.values(elements.numpy())))
 
 
 def shapes_of(outputs: dict[str, Tensor]) -> Shapes:

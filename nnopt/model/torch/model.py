@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +12,7 @@ from nnopt.model.compiled.copy import Copy, Slopes
 from nnopt.model.compiled.graph import Untraceable
 from nnopt.model.interface import Calls, Compiled, Facts, Health, Reading, Request, Route
 from nnopt.model.torch.autodiff import differentiate, row_by_row
-from nnopt.model.torch.caller import Caller
+from nnopt.model.torch.caller import Caller, CopyCaller
 from nnopt.model.torch.compiling import Known, compile_copy, recall
 from nnopt.problem.batches import columns, finite
 from nnopt.problem.devices import PIECE
@@ -38,6 +38,11 @@ class TorchModel:
     @property
     def needs_autograd(self) -> bool:
         return self._known is not None and self._known.copy is None
+
+    @property
+    def program_limits(self) -> int:
+        posed = self._from_copy(lambda copy: copy.pose(restating=True))
+        return len(posed.structure.equality) if posed else self.facts.limits.count
 
     def evaluate(self, request: Request, terms: bool = False) -> Reading:
         _charge(request, passes=0)
@@ -76,6 +81,13 @@ class TorchModel:
         compiled = self._from_copy(pose)
         self._path = "compiled" if compiled else self._path
         return compiled
+
+    def snapshot(self) -> "TorchModel | None":
+        copy, limits = self._known and self._known.copy, self.facts.limits
+        if not copy or not copy.whole:
+            return None
+        facts = replace(self.facts, guarded=False)
+        return TorchModel(CopyCaller(self.problem, copy, limits), facts, Known(None, limits, copy))
 
     def distrust(self) -> None:
         self._known = Known(
@@ -129,16 +141,13 @@ class TorchModel:
     def copies_terms(self) -> bool:
         """Whether the copy gives all the terms, as it does unless a discrete variable has one."""
         limits = self.facts.limits
-        return limits.ever_zero and not self.caller.strained and bool(self._from_copy(lambda copy: copy.slopes))
+        return limits.ever_zero and not self.caller.strained and bool(self._from_copy(lambda copy: copy.zero_slopes))
 
     def terms(self, x: Tensor, parameters: Tensor, residuals: Tensor) -> Tensor | None:
-        if not self.copies_terms or not (slopes := self._from_copy(lambda copy: copy.slopes)):
+        if not self.copies_terms or not (slopes := self._from_copy(lambda copy: copy.zero_slopes)):
             return None
-        limits = self.facts.limits
-        kept = np.append(False, limits.zero_sides)[slopes.rows]
-        rows, codes = torch.from_numpy(slopes.rows[kept] - 1), torch.from_numpy(slopes.codes[kept])
-        entries = torch.from_numpy(slopes.entries(self.caller.elements(x, parameters))[kept])
-        return terms_of(limits, self.space, residuals, entries, x, codes, rows)
+        entries = torch.from_numpy(slopes.entries(self.caller.elements(x, parameters)))
+        return slopes.terms(self.facts.limits, self.space, x, residuals, entries)
 
     def followed_terms(self, values: Tensor, x: Tensor, leaf: Tensor, strain: Tensor | None) -> Tensor:
         """Of `values` that autograd has followed from `leaf`, the real variables of `x`. Only what can decide."""

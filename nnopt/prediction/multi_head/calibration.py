@@ -22,21 +22,16 @@ FLAT = 1e-11  # the share of its terms by which a plane may be off
 
 def calibrate(space: Space, heads: Heads, held: Labels, prune: bool) -> Heads:
     """On labels that were `held` out of training. With too few of them, nothing is cut."""
-
-    def misses(outputs: Tensor) -> Tensor:
-        """(H, n), from (outputs of a head, H, n)."""
-        unit = outputs[: space.size].nan_to_num(nan=0.5).clamp(0, 1)
-        return (unit - space.to_unit(held.x)[:, None]).abs().amax(0)
-
     if held.size < FOR_PRECISION:
         return heads
-    nearest, winner = misses(heads.outputs(held.parameters)).min(0)
+    nearest, winner = heads.misses(space, heads.outputs(held.parameters), held.x).min(0)
     heads = replace(heads, precision=float(nearest.quantile(USUAL).clamp(FINEST, COARSEST)))
     if heads.heads == 1 or held.size < FOR_HEADS:
         return heads
     if prune:
         heads = heads.only(winner.unique())
-    reached = misses(heads.ranked(held.parameters, heads.heads).unflatten(1, (heads.heads, -1))).cummin(0).values
+    ranked = heads.ranked(held.parameters, heads.heads).unflatten(1, (heads.heads, -1))
+    reached = heads.misses(space, ranked, held.x).cummin(0).values
     needed = int((reached > reached[-1] + NEARER).any(1).sum()) + 1
     # Held-out labels are few, so where the first head is not always enough, one more than they needed is kept.
     return replace(heads, shortlist=1 if needed == 1 else min(heads.heads, needed + 1))

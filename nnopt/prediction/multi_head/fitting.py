@@ -8,6 +8,7 @@ from nnopt.prediction.multi_head.direct import DirectLoss
 from nnopt.prediction.multi_head.heads import Heads
 from nnopt.prediction.multi_head.mining import solve_warm
 from nnopt.prediction.multi_head.plan import DIRECT_FROM, Plan
+from nnopt.prediction.multi_head.pricing import priced
 from nnopt.prediction.soap import Soap
 from nnopt.prediction.training import Training
 from nnopt.problem.batches import take
@@ -65,10 +66,17 @@ class Fitting:
             fitting += labeler.spent() - before
             left = 1 - labeler.spent() - labeling * sum(share for _, share in pending)
             done = max(done, step / plan.steps, fitting / (fitting + max(left, 0)) if fitting else 0)
+            labeler.reporter.show(done)
             if step % LOG_EVERY == 0 and labeler.reporter.listening:
                 self.training.log(
                     {**metrics, "loss/validation": self._held_loss(), "learning_rate": rate, "done": done}
                 )
+
+    def priced(self, heads: Heads) -> Heads:
+        """With the multipliers of the labels so far, where refinement can use them."""
+        facts = self.labeler.model.facts
+        usable = facts.derivatives == 2 and len(self.space.free)
+        return priced(heads, self.space, facts.limits, self.labels) if usable else heads
 
     def _step(self, rate: float, sharing: float) -> dict[str, Tensor]:
         heads, size, sampler, budget = self.heads.heads, self.space.size, self.training.sampler, self.labeler.budget
@@ -137,9 +145,11 @@ class Fitting:
         if not count or labeler.spent() >= until:
             return
 
+        heads = self.priced(self.heads) if warm else self.heads
+
         def label(part: Tensor) -> Labels:
             if warm:
-                return solve_warm(self.training, part, self.heads, self.labels if several else None)
+                return solve_warm(self.training, part, heads, self.labels if several else None)
             return labeler.solve(part, 1, None if several else Local())
 
         targeted = int(TARGETED * (1 - self.plan.unlabeled) * count) if warm else 0

@@ -1,7 +1,7 @@
 """`MultiHead`'s online rule: of the H designs that the network proposes, evaluate those with the highest scores."""
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,9 +16,14 @@ from nnopt.problem.space import Space
 EXPORTED_RETREATS = torch.tensor([1.0, 0.2, 0.0], dtype=torch.float32, device="cpu")[:, None, None]
 
 
+class Prices(NamedTuple):
+    rows: Tensor  # the limits whose multipliers a network gives. The others never bind.
+    among: int  # the limits of the model's program
+
+
 @dataclass(frozen=True)
 class Heads:
-    """A head's outputs are a design in the unit box, then its retreat if any, then a score.
+    """A head's outputs are a design in the unit box, then its retreat and its multipliers if any, then a score.
 
     The network's last layer has a row for each output of each head, with the heads running fastest.
 
@@ -33,6 +38,7 @@ class Heads:
     retreats: bool
     precision: float = USUAL_PRECISION
     plane: Tensor | None = None
+    prices: Prices | None = None
 
     @property
     def domain(self) -> Domain:
@@ -48,6 +54,12 @@ class Heads:
             return self.network(parameters)
         outputs = self.outputs(parameters)
         return outputs.gather(1, outputs[-1].topk(count, 0).indices.expand(len(outputs), -1, -1)).flatten(1)
+
+    @staticmethod
+    def misses(space: Space, outputs: Tensor, x: Tensor) -> Tensor:
+        """(H, n): the share of the box by which `outputs` (outputs of a head, H, n) miss these designs."""
+        unit = outputs[: space.size].nan_to_num(nan=0.5).clamp(0, 1)
+        return (unit - space.to_unit(x)[:, None]).abs().amax(0)
 
     def designs(self, space: Space, unit: Tensor, parameters: Tensor) -> Tensor:
         """Allowed designs (D, n), for points of the unit box (D, n) and their parameters (P, n)."""
@@ -70,8 +82,14 @@ class Heads:
             own = take(outputs, at)
             return self.designs(space, own[:size] + own[size : 2 * size], their_parameters)
 
-        x = self.designs(space, outputs[:size], parameters)
-        return Candidates(x, outputs[-1] if count > 1 else None, retreats if self.retreats else None)
+        def multipliers(at: Tensor) -> Tensor:
+            assert self.prices
+            rows, among = self.prices
+            predicted = take(outputs[-1 - len(rows) : -1], at).double()
+            return predicted.new_zeros(among, len(at)).index_copy_(0, rows, predicted)
+
+        x, scores = self.designs(space, outputs[:size], parameters), outputs[-1] if count > 1 else None
+        return Candidates(x, scores, retreats if self.retreats else None, multipliers if self.prices else None)
 
     def exported(self, space: Space, inside: Tensor, parameters: Tensor) -> tuple[Tensor, int]:
         """Every head's design, and points along its retreat."""
@@ -88,16 +106,30 @@ class Heads:
         network = replace(self.network, layers=[*layers, (weight, bias)])
         return replace(self, network=network, heads=len(heads), shortlist=len(heads))
 
+    def with_prices(self, prices: Prices | None, fit: Tensor | None = None) -> "Heads":
+        """In place of any that it has. `fit` (rows, H, features + 1) gives their weights and biases."""
+        *layers, last = self.network.layers
+        matrix = torch.cat(last, 1).unflatten(0, (-1, self.heads))
+        kept = len(matrix) - 1 - (len(self.prices.rows) if self.prices else 0)
+        matrix = torch.cat([matrix[:kept], matrix[:0] if fit is None else fit, matrix[-1:]]).flatten(0, 1)
+        last = matrix[:, :-1].contiguous(), matrix[:, -1:].contiguous()
+        return replace(self, network=replace(self.network, layers=[*layers, last]), prices=prices)
+
     def state(self) -> State:
         settings = {name: getattr(self, name) for name in ("heads", "shortlist", "retreats", "precision")}
         settings |= {"kind": "heads", "activations": self.network.activations}
-        return settings, self.network.tensors(0) | ({} if self.plane is None else {"plane": self.plane})
+        tensors = self.network.tensors(0) | ({} if self.plane is None else {"plane": self.plane})
+        if self.prices:
+            settings["program_limits"], tensors["priced"] = self.prices.among, self.prices.rows
+        return settings, tensors
 
     @staticmethod
     def load(network: Network, settings: dict[str, Any], tensors: dict[str, Tensor]) -> "Heads":
         heads, shortlist, retreats = settings["heads"], settings["shortlist"], settings["retreats"]
-        return Heads(network, heads, shortlist, retreats, settings["precision"], tensors.get("plane"))
+        prices = Prices(tensors["priced"], settings["program_limits"]) if "priced" in tensors else None
+        return Heads(network, heads, shortlist, retreats, settings["precision"], tensors.get("plane"), prices)
 
     def to(self, device: torch.device) -> "Heads":
         plane = None if self.plane is None else self.plane.to(device)
-        return replace(self, network=self.network.to(device), plane=plane)
+        prices = self.prices and self.prices._replace(rows=self.prices.rows.to(device))
+        return replace(self, network=self.network.to(device), plane=plane, prices=prices)

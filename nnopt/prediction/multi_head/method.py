@@ -9,6 +9,7 @@ trains only the head nearest to it, so that a head can own a branch:
     2. `fitting` takes the steps, and pauses for `mining` to label more instances, some where the network misses.
     3. With derivatives, inequalities and one optimum, it also learns from the objective and violation: see `direct`.
     4. `calibration` on held-out labels decides which heads to keep, and how many a query evaluates.
+    5. With second derivatives, `pricing` adds the multipliers to the network's outputs.
 """
 
 from dataclasses import dataclass, replace
@@ -108,6 +109,7 @@ class MultiHead:
         with training.interruptible():
             fitting.run(warm=init is not None)
             heads = calibrate(training.space, heads, fitting.validation, prune=self.heads is None)
+            heads = fitting.priced(heads)
         return heads
 
     def _plan(self, training: Training, pilot: Labels, several_optima: bool) -> Plan:
@@ -159,6 +161,7 @@ class MultiHead:
 def _grown(training: Training, plan: Plan, init: Heads) -> Heads:
     """On the training's range, with copies of its heads if the plan has more."""
     count = max(plan.heads, init.heads)
+    init = init.with_prices(None)
     heads = replace(init, network=carried_over(training, init.network))
     heads = heads.only(torch.arange(count, device=training.device) % init.heads)
     _, bias = heads.network.layers[-1]

@@ -6,9 +6,9 @@ from torch import Tensor
 from nnopt.engine.differences import FINE_STEP
 from nnopt.engine.loop import Steps
 from nnopt.engine.search import Search
-from nnopt.nlp.batch import COLD
-from nnopt.problem.batches import take
-from nnopt.problem.ranking import UNDEFINED, Evaluation
+from nnopt.nlp.batch import COLD, PREDICTED
+from nnopt.problem.batches import finite, take
+from nnopt.problem.ranking import UNDEFINED, Evaluation, is_feasible
 from nnopt.solvers.local.mending import mend
 from nnopt.solvers.local.newton import newton
 from nnopt.solvers.local.pattern import pattern_search
@@ -34,10 +34,10 @@ def descend(
 ) -> Steps[Tensor]:
     """From designs `x` (D, n), about `distance` of the box from an optimum. Discrete variables stay put.
 
-    Returns the keys of the local optima reached, or UNDEFINED. If an instance's starts are `rivals` for one answer,
-    its stragglers are dropped. Passing what was `found` at `x` saves a model without derivatives that call,
-    and the `multipliers` of like designs save one with derivatives a few iterations. Unless it is `urgent`, a start
-    that cannot reach the limits is given up if most others have.
+    Returns the keys of the local optima or least violations reached, or UNDEFINED. If an instance's starts are `rivals`
+    for one answer, its stragglers are dropped. Passing what was `found` at `x` saves a model without derivatives that
+    call, and the `multipliers` of like designs save one with derivatives a few iterations. Unless it is `urgent`, a
+    start that cannot reach the limits is given up if most others have.
     """
     if not len(search.space.free):
         search.evaluate_codes(x, owner)
@@ -51,7 +51,13 @@ def descend(
     search.claims.note_descents(owner, key, outcome.multipliers, outcome.blocked)
     if search.referee.near_zero:
         yield from mend(search, x.index_copy(0, search.space.free, outcome.x), owner, key)
-    return key
+    return outcome.key.where(outcome.blocked & ~is_feasible(outcome.key), key)
+
+
+def correct(search: Search, x: Tensor, owner: Tensor, multipliers: Tensor) -> Steps[Tensor]:
+    """A few Newton steps from designs that come with their multipliers. Returns which have reached no optimum."""
+    key = yield from descend(search, x, owner, PREDICTED, rivals=False, multipliers=finite(multipliers))
+    return ~is_feasible(key)
 
 
 def polish(search: Search) -> Steps[None]:

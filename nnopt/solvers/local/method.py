@@ -16,7 +16,7 @@ from nnopt.model.interface import Model
 from nnopt.nlp.batch import COLD
 from nnopt.problem.checks import check_count
 from nnopt.solvers.local.borrowing import borrow, can_borrow
-from nnopt.solvers.local.descent import descend, polish
+from nnopt.solvers.local.descent import correct, descend, polish
 from nnopt.solvers.local.neighborhood import climb
 from nnopt.solvers.local.starts import hop, latin_hypercube, low_discrepancy
 from nnopt.solvers.local.stopping import Tally
@@ -53,7 +53,10 @@ class Local:
         space, active, tally = search.space, search.everyone(), Tally(search)
         offset = search.random.uniform(space.size) if self.rounds > 1 else None
         urgent = self.rounds > 1 or not can_borrow(search)  # a neighbor's design is a quicker way to the limits
-        for turn in range(self.rounds):
+        if search.first_multipliers is not None and len(space.free):
+            failed = yield from correct(search, search.first, active, search.first_multipliers)
+            active = active[failed] if self.starts == self.rounds == 1 and not len(space.stepped) else active
+        for turn in range(self.rounds if len(active) else 0):
             starts = int(max(1, min(self.starts, search.remaining // DESCENT_CALLS)))
             before, owner = search.incumbent.key.clone(), active.repeat(starts)
             if starts > 1:
@@ -63,8 +66,10 @@ class Local:
                     x[:, 0] = search.first
                 elif space.size > 2:
                     x[:, starts // 2 :] = yield from hop(search, x[:, starts // 2 :], active, turn, random)
+            elif turn and offset is not None:
+                x = low_discrepancy(space, offset[:, active], turn)
             else:
-                x = low_discrepancy(space, offset[:, active], turn) if turn and offset is not None else search.first
+                x = search.first if len(active) == search.instances else search.first[:, active]
             optima = yield from descend(search, x.flatten(1), owner, COLD, rivals=not space.any_discrete, urgent=urgent)
             if len(space.stepped):
                 yield from climb(search, active)

@@ -10,7 +10,7 @@ from nnopt.engine.loop import Steps
 from nnopt.engine.programs import pose
 from nnopt.engine.search import Search
 from nnopt.model.interface import Compiled
-from nnopt.nlp.batch import COLD, Iterations, Outcome, Programs, minimize
+from nnopt.nlp.batch import COLD, PREDICTED, Iterations, Outcome, Programs, minimize
 from nnopt.problem.batches import on_host, take
 from nnopt.problem.checks import Array
 from nnopt.problem.ranking import SAME_OPTIMUM, UNDEFINED, is_feasible, key_of
@@ -54,7 +54,7 @@ def newton(
         search.model.distrust()
         search.referee.refresh(search.budget)
         return (yield from newton(search, x, owner, distance, rivals))
-    if compiled and compiled.copy.stepped:
+    if compiled and compiled.copy.stepped and distance != PREDICTED:
         yield from _within_pieces(search, x, owner, outcome, exploring=race is not None)
     fields = outcome.best[: len(search.space.free)], outcome.multipliers, key, outcome.converged, outcome.blocked
     reached = Reached(*(torch.from_numpy(field).to(x.device) for field in fields))

@@ -6,13 +6,14 @@ After n descents have found w distinct optima, the basins that are still unseen 
 
 of the box (Boender and Rinnooy Kan, Bayesian stopping rules for multistart global optimization methods, 1987). Rounds
 end once that is small. On a rugged landscape it never is, so they also end when they have long found nothing better.
+The same holds of least violations, if every descent has ended in one.
 """
 
 import torch
 from torch import Tensor
 
 from nnopt.engine.search import Search
-from nnopt.problem.ranking import is_defined
+from nnopt.problem.ranking import alike_broken, is_feasible
 
 UNSEEN = 0.01
 # Where descents are slow, this many and FEW_VARIABLES / D more suffice if they all agree: with few variables a start is
@@ -22,6 +23,8 @@ AGREEING, FEW_VARIABLES = 3, 6
 PATIENCE_STARTS, PATIENCE_ROUNDS = 3, 2
 # The rarer the best optimum, the likelier that a better one is unseen: below these shares, patience doubles twice.
 RARE, VERY_RARE = 0.4, 0.15
+# Least violations within the first share are one hollow's, and a round that gains less than the second on it is idle.
+SAME_VIOLATION, LEAST_FALL = 0.25, 0.01
 
 
 class Tally:
@@ -39,16 +42,20 @@ class Tally:
             before[active],
             torch.cat([self._optima, optima]).sort(0).values,
         )
-        reached = is_defined(optima)
-        descents, hits = reached.sum(0), search.alike(optima, best).sum(0)
+        reached = is_feasible(optima)
+        descents, hits = reached.sum(0), (reached & search.alike(optima, best)).sum(0)
         distinct = descents - (reached[1:] & search.alike(optima[1:], optima[:-1])).sum(0)
         enough = AGREEING + FEW_VARIABLES // search.size
         sure = (hits > 0) & (distinct * (distinct + 1) < UNSEEN * descents * (descents - 1))
         if search.model.route.path != "compiled":
             sure |= (hits == descents) & (hits >= enough)
+        if UNSEEN * len(optima) * (len(optima) - 1) > 2:
+            sure |= alike_broken(optima, best, SAME_VIOLATION).all(0)
         if sure.all():
             return active[:0]
-        idle = torch.where(search.alike(before, best) | (before == best), self._idle + 1, 0)
+        idle = torch.where(
+            search.alike(before, best) | (before == best) | alike_broken(before, best, LEAST_FALL), self._idle + 1, 0
+        )
         doublings = (hits < RARE * descents).long() + (hits < VERY_RARE * descents).long()
         going = ~sure & (idle < max(PATIENCE_ROUNDS, (PATIENCE_STARTS + enough) / starts) * 2**doublings)
         going[going.clone()] = search.budget.ask(active[going])

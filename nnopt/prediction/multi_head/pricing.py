@@ -1,0 +1,53 @@
+"""Teaching a trained network the limits' multipliers, which give refinement its Hessian and the rows that bind.
+
+The last hidden layer already bends where the optimum does, so a ridge regression on it is enough. An inequality's
+multiplier y and slack s are never both positive, and one output stands for the two: y − c·s, whose sign tells which.
+"""
+
+import torch
+from torch import Tensor
+
+from nnopt.prediction.labels import Labels
+from nnopt.prediction.multi_head.heads import Heads, Prices
+from nnopt.problem.batches import with_rows
+from nnopt.problem.limits import Limits
+from nnopt.problem.space import Space
+
+RIDGE = 1e-7  # of the features' mean square, for each label
+FEWEST, MOST = 8, 20_000  # labels
+
+
+def priced(heads: Heads, space: Space, limits: Limits, labels: Labels) -> Heads:
+    """Each head learns from the labels that it is nearest to."""
+    labels = labels.where(labels.multipliers.isfinite().all(0)).part(slice(-MOST, None))
+    if labels.size < FEWEST:
+        return heads
+    rows, targets = _targets(limits, labels)
+    features = heads.network.features(heads.network.inputs(labels.parameters)).double().nan_to_num()
+    winner = heads.misses(space, heads.outputs(labels.parameters), labels.x).argmin(0)
+    fits = []
+    for head in range(heads.heads):
+        own = winner == head if (winner == head).sum() >= FEWEST else torch.ones_like(labels.feasible)
+        fits.append(_regression(features[:, own], targets[:, own]))
+    return heads.with_prices(Prices(rows, len(labels.multipliers)), torch.stack(fits, 1).float())
+
+
+def _targets(limits: Limits, labels: Labels) -> tuple[Tensor, Tensor]:
+    """The rows that ever bind, and y − c·s for each, where c gives both parts the same mean."""
+    found, y = limits.judge(labels.values), labels.multipliers
+    slack = with_rows((-found.residuals).clamp(min=0) * ~limits.equality, len(y))
+    size = with_rows(found.scale + limits.typical[limits.value_rows, None], len(y))
+    binds = y.abs() * size.square() >= slack * labels.magnitudes()
+    y, slack, count = y * binds, slack * ~binds, binds.sum(1, keepdim=True)
+    weight = (y.sum(1, keepdim=True) / count) / (slack.sum(1, keepdim=True) / (labels.size - count))
+    rows = count[:, 0].nonzero()[:, 0]
+    return rows, (y - weight.nan_to_num(nan=0.0, posinf=0.0) * slack)[rows]
+
+
+def _regression(features: Tensor, targets: Tensor) -> Tensor:
+    """(targets, features + 1): the weights, and then the bias."""
+    middle, mean = features.mean(1, keepdim=True), targets.mean(1, keepdim=True)
+    gram = (features - middle) @ (features - middle).T
+    gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-30)
+    weight = torch.linalg.solve(gram, (features - middle) @ (targets - mean).T).T
+    return torch.cat([weight, mean - weight @ middle], 1)

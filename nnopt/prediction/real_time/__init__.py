@@ -1,0 +1,1 @@
+"""`Predictor.compile()`: one query at a time, from its parameters to its verdict, in native code."""

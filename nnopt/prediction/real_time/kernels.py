@@ -1,0 +1,267 @@
+"""A query in two kernels: `propose` makes its candidates, and `settle` refines them, picks one and judges it.
+
+The lanes hold one query's candidates, and then its start if it has one. An idle lane repeats the last candidate.
+"""
+
+import math
+
+from nnopt.native.compiler import Kernel, inlined, routine
+from nnopt.native.dense import Perceptron, propagate
+from nnopt.native.lanes import WIDTH, Indices, Lanes, Numbers, Vector, in_any_lane, lanes, larger, numbers_of, where
+from nnopt.native.records import Block, Table, group_of
+from nnopt.native.tape import Tape, apply, load_constants
+from nnopt.nlp.corrector import look, move, take_guess
+from nnopt.nlp.interior import advance_group
+from nnopt.nlp.state import CONVERGED, EMPTY, FRESH, Descent, Point
+from nnopt.nlp.task import Task
+from nnopt.problem.ranking import SAME_OPTIMUM
+
+# Places in `Query.terms`: evaluations for each lane, and whether there is a start.
+CALLS, STARTED = range(2)
+# A row has these marks, then the design, the parameters, the values and the multipliers.
+OPTIMAL, FEASIBLE, EXTRAPOLATED, EVALUATIONS, MARKS = range(5)
+PENALTY = 2.0  # times the multipliers, on what a start or a candidate misses its limits by
+
+
+class Candidates(Block):
+    calls: Lanes  # that each may still make
+    unit: Vector  # a head's design in the unit box, and then the parameters
+    elements: Vector  # its codes, and then the parameters
+    multipliers: Vector
+
+
+class Scratch(Block):
+    """A tape that takes `elements` also takes the fields after it, as far as it has inputs."""
+
+    work: Vector
+    signal: Vector
+    spare: Vector
+    marks: Vector
+    elements: Vector
+    values: Vector
+    slopes: Vector
+
+
+class Proposing(Table):
+    """`MultiHead`'s online rule."""
+
+    scaling: Tape  # from the parameters to the network's inputs
+    network: Perceptron
+    heads: int
+    outputs: int  # of each head
+    designing: Tape  # from `Candidates.unit` to the codes
+    priced: int
+    rows: Indices  # of the multipliers that a head gives
+    count: int  # of candidates
+    size: int
+    limits: int
+    parameters: Numbers
+    candidates: Candidates
+    scratch: Scratch
+
+
+class Query(Table):
+    corrector: Task
+    interior: Task
+    interior_numbers: int
+    interior_memory: Numbers  # its descents'
+    free: Indices  # elements
+    free_count: int
+    others: Indices
+    other_count: int
+    kinks: Tape
+    valuing: Tape  # from the elements
+    sloping: Tape  # the same
+    judging: Tape  # from those and the values, to whether the design is feasible whatever its terms are
+    judging_terms: Tape  # and with the slopes, by its terms
+    count: int
+    size: int
+    priced: int  # whether the candidates come with multipliers
+    parameters: Numbers
+    low: Numbers  # of the trained range
+    high: Numbers
+    terms: Numbers
+    start: Numbers  # a row
+    answer: Numbers  # a row
+    candidates: Candidates
+    scratch: Scratch
+
+
+@routine
+def _run(tape: Tape, scratch: Scratch, inputs: Vector, outputs: Vector) -> None:
+    load_constants(tape, scratch.work)
+    apply(tape, scratch.work, inputs, outputs)
+
+
+@Kernel
+def propose(rule: Proposing, first: int, last: int, thread: int) -> None:
+    if first == last:
+        return
+    scratch, parameters = group_of(rule.scratch, 0), rule.scaling.inputs
+    for i in range(parameters):
+        scratch.elements[i] = rule.parameters[i]
+    _run(rule.scaling, scratch, scratch.elements, scratch.spare)
+    for i in range(rule.scaling.output_count):
+        numbers_of(scratch.signal)[i] = numbers_of(scratch.spare)[WIDTH * i]
+    outputs, head = propagate(rule.network, scratch.signal, scratch.spare), 0
+    scores, prices = (rule.outputs - 1) * rule.heads, (rule.outputs - 1 - rule.priced) * rule.heads
+    for group in range(rule.count // WIDTH + 1):
+        candidates = group_of(rule.candidates, group)
+        for i in range(parameters):
+            candidates.unit[rule.size + i] = candidates.elements[rule.size + i] = lanes(rule.parameters[i])
+        for k in range(rule.limits):
+            candidates.multipliers[k] = 0.0
+        for lane in range(WIDTH):
+            if group * WIDTH + lane < rule.count:
+                for other in range(rule.heads):
+                    head = other if outputs[scores + other] > outputs[scores + head] else head
+                outputs[scores + head] = -math.inf
+            for i in range(rule.size):
+                numbers_of(candidates.unit)[WIDTH * i + lane] = outputs[i * rule.heads + head]
+            for k in range(rule.priced):
+                numbers_of(candidates.multipliers)[WIDTH * rule.rows[k] + lane] = outputs[
+                    prices + k * rule.heads + head
+                ]
+        _run(rule.designing, scratch, candidates.unit, candidates.elements)
+
+
+@Kernel
+def settle(query: Query, first: int, last: int, thread: int) -> None:
+    if first == last:
+        return
+    answer, scratch, started = query.answer, group_of(query.scratch, 0), int(query.terms[STARTED])
+    answer[OPTIMAL] = answer[EXTRAPOLATED] = answer[EVALUATIONS] = 0.0
+    for i in range(query.valuing.inputs - query.size):
+        if not query.low[i] <= query.parameters[i] <= query.high[i]:
+            answer[EXTRAPOLATED] = 1.0 + 0 * query.parameters[i]  # NaN for one that is not finite
+            if answer[EXTRAPOLATED] != 1:
+                return
+    # Until something feasible is found, the answer is the likeliest candidate as it was proposed.
+    for i in range(query.valuing.inputs):
+        answer[MARKS + i] = numbers_of(group_of(query.candidates, 0).elements)[WIDTH * i]
+    best, merit, given = math.inf, math.inf, math.inf
+    for group in range((query.count + started + WIDTH - 1) // WIDTH):
+        candidates, place = group_of(query.candidates, group), query.count - group * WIDTH
+        for lane in range(WIDTH):
+            numbers_of(scratch.marks)[lane] = query.terms[CALLS] if lane < place + started else 0.0
+        candidates.calls = scratch.marks[0]
+        if started:
+            _add_start(query, candidates, place)
+        task = query.corrector
+        descent, point, factor = group_of(task.descents, 0), group_of(task.points, 0), group_of(task.factors, 0)
+        _load(query, task, descent, point, candidates)
+        take_guess(task, descent)
+        going = look(task, descent, point)
+        if started:
+            scratch.marks[0], scratch.marks[1] = _merit(task, point), descent.status
+            scratch.marks[2] = where(point.violation <= task.tolerance, point.objective, math.inf)
+            marks = numbers_of(scratch.marks)
+            merit = merit if group else marks[0]
+            if place < WIDTH:
+                # A start is refined too only if it looks better than the likeliest candidate.
+                given = marks[2 * WIDTH + place]
+                if not marks[place] < merit:
+                    marks[WIDTH + place] = EMPTY
+                descent.status = scratch.marks[1]
+        while going:
+            move(task, descent, point, factor)
+            going = look(task, descent, point)
+        best = _keep_best(query, task, descent, candidates, best)
+        candidates.calls = where((descent.status == CONVERGED) | (descent.status == EMPTY), 0.0, candidates.calls)
+        if in_any_lane(candidates.calls > 0):
+            best = _by_interior_point(query, candidates, best)
+    _judge(query, scratch)
+    if best > given:
+        answer[OPTIMAL] = 0.0
+
+
+@routine
+def _add_start(query: Query, candidates: Candidates, lane: int) -> None:
+    """Candidates without multipliers of their own take the start's."""
+    prices, multipliers = MARKS + query.valuing.inputs + query.valuing.output_count, numbers_of(candidates.multipliers)
+    for k in range(query.corrector.program.limits):
+        known = query.start[prices + k]
+        if known == known and not query.priced:
+            candidates.multipliers[k] = known
+        elif known == known and lane < WIDTH:
+            multipliers[WIDTH * k + lane] = known
+    for i in range(query.size if lane < WIDTH else 0):
+        numbers_of(candidates.elements)[WIDTH * i + lane] = query.start[MARKS + i]
+
+
+@routine
+def _load(query: Query, task: Task, descent: Descent, point: Point, candidates: Candidates) -> None:
+    program, scratch = task.program, group_of(query.scratch, 0)
+    load_constants(program.tape, point.work)
+    for i in range(query.free_count):
+        descent.x[i] = candidates.elements[query.free[i]]
+    _run(query.kinks, scratch, candidates.elements, scratch.spare)
+    for i in range(query.kinks.output_count):
+        descent.x[query.free_count + i] = scratch.spare[i]
+    for i in range(query.other_count):
+        descent.inputs[i] = candidates.elements[query.others[i]]
+    for k in range(program.limits):
+        descent.multipliers[k] = candidates.multipliers[program.function[k] - 1]
+    descent.calls, descent.status = candidates.calls, where(candidates.calls > 0, FRESH, EMPTY)
+    descent.best_objective, descent.best_violation = math.inf, math.inf
+
+
+@inlined
+def _merit(task: Task, point: Point) -> Lanes:
+    """An exact penalty function."""
+    merit = point.objective
+    for k in range(task.program.limits):
+        residual = point.residuals[k]
+        merit += PENALTY * abs(point.dual[k] * (residual if k < task.program.equalities else larger(residual, 0.0)))
+    return merit
+
+
+@routine
+def _by_interior_point(query: Query, candidates: Candidates, best: float) -> float:
+    task = query.interior
+    for i in range(query.interior_numbers):
+        query.interior_memory[i] = 0.0
+    descent, point = group_of(task.descents, 0), group_of(task.points, 0)
+    _load(query, task, descent, point, candidates)
+    advance_group(task, descent, point, group_of(task.factors, 0))
+    return _keep_best(query, task, descent, candidates, best)
+
+
+@routine
+def _keep_best(query: Query, task: Task, descent: Descent, candidates: Candidates, best: float) -> float:
+    """Takes the descents' best feasible point into the answer if it beats the `best` objective, and counts their calls.
+
+    An optimum is not displaced by a point that is only as good as one in its own basin could be.
+    """
+    scratch, answer = group_of(query.scratch, 0), query.answer
+    scratch.marks[0] = where(descent.best_violation == 0, descent.best_objective, math.inf)
+    scratch.marks[1] = where(descent.status == CONVERGED, 1.0, 0.0)
+    scratch.marks[2], candidates.calls = candidates.calls - descent.calls, descent.calls
+    marks, prices = numbers_of(scratch.marks), MARKS + query.valuing.inputs + query.valuing.output_count
+    for lane in range(WIDTH):
+        objective, optimal = marks[lane], marks[WIDTH + lane]
+        answer[EVALUATIONS] += marks[2 * WIDTH + lane]
+        if not objective < best + (optimal - answer[OPTIMAL]) * SAME_OPTIMUM * abs(objective):
+            continue
+        best, answer[OPTIMAL] = objective, optimal
+        for i in range(query.free_count):
+            answer[MARKS + query.free[i]] = numbers_of(descent.best)[WIDTH * i + lane]
+        for k in range(task.program.limits):
+            answer[prices + task.program.function[k] - 1] = numbers_of(descent.multipliers)[WIDTH * k + lane]
+    return best
+
+
+@routine
+def _judge(query: Query, scratch: Scratch) -> None:
+    """By the model's own formulas, and by no part of the method."""
+    answer, elements = query.answer, query.valuing.inputs
+    for i in range(elements):
+        scratch.elements[i] = answer[MARKS + i]
+    _run(query.valuing, scratch, scratch.elements, scratch.values)
+    for i in range(query.valuing.output_count):
+        answer[MARKS + elements + i] = numbers_of(scratch.values)[WIDTH * i]
+    _run(query.judging, scratch, scratch.elements, scratch.marks)
+    if not numbers_of(scratch.marks)[0] and query.sloping.output_count:
+        _run(query.sloping, scratch, scratch.elements, scratch.slopes)
+        _run(query.judging_terms, scratch, scratch.elements, scratch.marks)
+    answer[FEASIBLE] = numbers_of(scratch.marks)[0]
