@@ -67,6 +67,30 @@ class Peer:
         found, seconds = timed(lambda: mapped(**given))
         return self._objectives(found), seconds / len(table)
 
+    def track(self, table, shift=None):
+        """Each row from the last one's solution and multipliers, through CasADi's buffers, which is its fastest call.
+
+        `shift` reorders those, as (variables, limits). Gives the optima, and each row's seconds.
+        """
+        solver, (buffer, run) = self.solver, self.solver.buffer()
+        given = {name: np.zeros(solver.nnz_in(name)) for name in solver.name_in()}
+        found = {name: np.zeros(solver.nnz_out(name)) for name in solver.name_out()}
+        for place, (name, array) in enumerate(given.items()):
+            array[:] = (self.bounds | {"x0": self.start}).get(name, 0)
+            buffer.set_arg(place, memoryview(array))
+        for place, array in enumerate(found.values()):
+            buffer.set_res(place, memoryview(array))
+        optima, seconds, (variables, limits) = [], [], shift or (slice(None), slice(None))
+        for row in table:
+            given["p"][:] = row
+            seconds.append(timed(run)[1])
+            optima.append(self._objectives({"f": found["f"][None], "g": found["g"][:, None]})[0])
+            for name, order in (("x", variables), ("lam_x", variables), ("lam_g", limits)):
+                given[f"{name}0"][:] = (
+                    found[name][order] if np.isfinite(optima[-1]) else 0 if name != "x" else self.start
+                )
+        return np.array(optima), np.array(seconds)
+
     def _objectives(self, found):
         limits = np.array(found["g"]).T
         excess = abs(limits - limits.clip(self.low, self.high)) / np.maximum(1, abs(limits))

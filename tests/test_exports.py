@@ -1,5 +1,7 @@
 """Exported files, judged on ONNX Runtime's own output by the user's model."""
 
+import json
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -15,7 +17,7 @@ QUICK = MultiHead(steps=600, labels=1000)
 
 
 def run_onnx(path, table):
-    return onnxruntime.InferenceSession(path).run(None, {"parameters": table})
+    return onnxruntime.InferenceSession(path).run(None, {"parameters": table})[:2]
 
 
 def test_verdicts_are_the_models(beam_predictor, tmp_path):
@@ -29,6 +31,15 @@ def test_verdicts_are_the_models(beam_predictor, tmp_path):
     assert x.dtype == np.float64 and np.array_equal(feasible, met) and 0.95 < feasible.mean() < 1
     assert run_onnx(tmp_path / "beam.onnx", np.full((1, 5), np.nan))[1].tolist() == [False]
     assert str(ROOT).encode() not in (tmp_path / "beam.onnx").read_bytes()
+
+    session, table = onnxruntime.InferenceSession(tmp_path / "beam.onnx"), as_table(parameters)
+    table[0, list(parameters).index("max_area")] = 20
+    x, feasible, violation, extrapolated = session.run(None, {"parameters": table})
+    truth = nnopt.evaluate(problem, dict(zip(problem.variables, x.T)), parameters=dict(zip(parameters, table.T)))
+    assert extrapolated.nonzero()[0].tolist() == [0] and violation == pytest.approx(truth.violation.numpy(), abs=1e-8)
+    about = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+    assert about["parameters"] == list(problem.parameters) and about["variables"] == list(problem.variables)
+    assert about["trained_high"] == [parameter.high[0] for parameter in problem.parameters.values()]
 
 
 def capacitor(total):
@@ -97,7 +108,8 @@ def test_a_linear_solve_gives_candidates_and_says_so(tmp_path):
     predictor = train(catalog.truss10(), MultiHead(steps=20, labels=20), budget=20_000)
     with pytest.warns(UserWarning, match="unverified `candidates`"):
         predictor.export_onnx(tmp_path / "truss.onnx")
-    (candidates,) = run_onnx(tmp_path / "truss.onnx", np.array([[100.0, 90]]))
+    candidates, extrapolated = run_onnx(tmp_path / "truss.onnx", np.array([[100.0, 90]]))
+    assert extrapolated.tolist() == [False]
     assert candidates == pytest.approx(predictor.propose({"load2": [100], "load4": 90})["areas"].numpy(), abs=1e-3)
 
 

@@ -39,31 +39,32 @@ class Optima(NamedTuple):
     converged: Tensor
 
 
-def followed_codes(problem: Problem, parameters: Any, codes: Tensor) -> Tensor | None:
-    """The parameters' `codes` (P, N), made anew from those of the user's tensors that require a gradient, if any do."""
+def followed_codes(problem: Problem, parameters: Any, codes: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The `codes` (P, N), made anew from those of the user's tensors that require a gradient; and which rows those are."""
     if not isinstance(parameters, Mapping) or not torch.is_grad_enabled():
         return None
     followed = {name: value for name, value in parameters.items() if isinstance(value, Tensor) and value.requires_grad}
     if not followed or not codes.shape[1]:
         return None
     codes, slices = codes.clone(), problem.spaces(codes.device)[1].slices
+    wanted = torch.zeros_like(codes[:, 0], dtype=torch.bool)
     for name, value in followed.items():
-        rows = slices[name]
+        wanted[rows := slices[name]] = True
         codes[rows] = value.to(codes).reshape(-1, rows.stop - rows.start).T if value.ndim else value.to(codes)
-    return codes
+    return codes, wanted
 
 
 class Optimum(torch.autograd.Function):
     """From the parameters to the designs and their values."""
 
     @staticmethod
-    def forward(ctx: Any, parameters: Tensor, optima: Optima) -> tuple[Tensor, Tensor]:
-        ctx.optima = optima
+    def forward(ctx: Any, parameters: Tensor, followed: Tensor, optima: Optima) -> tuple[Tensor, Tensor]:
+        ctx.optima, ctx.followed = optima, followed
         return optima.x.clone(), optima.values.clone()
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, by_x: Tensor, by_values: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, by_x: Tensor, by_values: Tensor) -> tuple[Tensor, None, None]:
         optima: Optima = ctx.optima
         if optima.model is None:
             raise RuntimeError(
@@ -74,12 +75,13 @@ class Optimum(torch.autograd.Function):
         gradient = torch.zeros_like(optima.parameters).masked_fill_(wanted, math.nan)
         for at, search in _searches(optima, wanted):
             gradient[:, at] = _gradient(search, _among(optima, at), take(by_x, at), take(by_values, at))
+        gradient[~ctx.followed] = 0
         if (lacking := gradient.isnan().any(0)).any():
             message = _why_not(lacking & ~optima.converged, lacking & optima.converged)
-            if gradient[:, wanted].isnan().all():
+            if lacking[wanted].all():
                 raise RuntimeError(message)
             warnings.warn(f"{message}. The gradient is NaN there", RuntimeWarning, stacklevel=1)
-        return gradient, None
+        return gradient, None, None
 
 
 def _why_not(unconverged: Tensor, degenerate: Tensor) -> str:
@@ -157,13 +159,15 @@ def _gradient(search: Search, optima: Optima, by_x: Tensor, by_values: Tensor) -
         functions = _functions(search, posing, optima.x, point, parameters)
         (slopes,) = _derivatives((weights * functions).where(weights != 0, 0).sum(), point, again=True)
         parts = torch.cat([finite(slopes), functions[1:]])
-        first, second = (_derivatives((parts * part).where(part != 0, 0).sum(), parameters)[0] for part in readings)
+        first, second = (
+            _derivatives((parts * part).where(part != 0, 0).sum(), parameters)[0] for part in finite(readings)
+        )
     # Each parameter's share is measured over its own size, and against the largest.
     size = search.model.problem.spaces(search.device)[1].reach(optima.parameters).maximum(optima.parameters.abs())
     moved = ((by_x + through_x).abs() * search.space.reach(optima.x)).nan_to_num(posinf=0).sum(0)
     terms = ((direct.abs() + first.abs()) * size).amax(0) + moved
     agree = (first - second).abs() * size <= AGREEMENT * (direct - first).abs() * size + OF_TERMS * terms
-    return (direct - first).where(agree, math.nan)
+    return (direct - first).where(agree & readings.isfinite().all((0, 1)), math.nan)
 
 
 def _functions(search: Search, posing: Posing, x: Tensor, point: Tensor, parameters: Tensor) -> Tensor:
@@ -204,4 +208,4 @@ def _unique_multipliers(search: Search, optima: Optima) -> Tensor:
     negligible = OF_TERMS * (found.objective.abs() + limits.spread) / sizes
     agree = (first - second).abs() <= AGREEMENT * first.abs() + negligible
     agree &= (first - own).abs() <= 0.1 * first.abs() + 1e3 * negligible
-    return first.where(agree, math.nan)
+    return torch.where(agree, first, math.nan)

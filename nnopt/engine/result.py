@@ -164,9 +164,9 @@ def multipliers_of(result: Result) -> Tensor | None:
 def carrying_gradients(result: Result, parameters: Any) -> Result:
     """With `x`, `objective` and `outputs` followed by autograd, if any of the user's `parameters` requires that."""
     grounds, limits = result._grounds, result._grounds.limits
-    if limits is None or (codes := followed_codes(result.problem, parameters, grounds.parameters)) is None:
+    if limits is None or (followed := followed_codes(result.problem, parameters, grounds.parameters)) is None:
         return result
-    x, values = Optimum.apply(codes, _optima(result))
+    x, values = Optimum.apply(*followed, _optima(result))  # type: ignore[no-untyped-call]
     x, values = (x, values) if result.batched else (x[:, 0], values[:, 0])
     space = result.problem.spaces(x.device)[0]
     return replace(result, x=space.decode(x), outputs=limits.unstack(values), objective=values[limits.objective_row])

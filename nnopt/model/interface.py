@@ -150,8 +150,11 @@ class Model(Protocol):
         If they are `held`, its program keeps the designs in the smooth pieces that they lie in.
         """
 
-    def snapshot(self) -> "Model | None":
-        """The model as its compiled copy has it, if that gives every output. It never calls the user's function."""
+    def snapshot(self, if_faster: bool = False) -> "Model | None":
+        """The model as its compiled copy has it, if that gives every output. It never calls the user's function.
+
+        On a batch it is not faster than a model that spends its time in products of matrices.
+        """
 
     def distrust(self) -> None:
         """Ends the use of a copy that has disagreed with the model. The next run makes a new one."""

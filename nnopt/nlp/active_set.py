@@ -33,7 +33,7 @@ def solve_quadratic(task: Task, descent: Descent, point: Point, factor: Factor, 
     for k in range(program.limits, program.rows):
         point.slack[k] = program.sign[k] * (bound_of(program, k) - descent.trial[program.variable[k]])
     for _ in range(ROUNDS):
-        definite = factorize_binding(task, descent, point, factor, LEAST_SHIFT)
+        definite = factorize_binding(task, descent, point, factor)
         _step(program, point, factor)
         if not in_any_lane(wanted & _exchange(program, point)):
             break
@@ -41,7 +41,7 @@ def solve_quadratic(task: Task, descent: Descent, point: Point, factor: Factor, 
 
 
 @routine
-def factorize_binding(task: Task, descent: Descent, point: Point, factor: Factor, shift: float) -> Mask:
+def factorize_binding(task: Task, descent: Descent, point: Point, factor: Factor) -> Mask:
     """Each row is as stiff as its `point.binding`, which is 1 as a rule, and 0 if it does not bind."""
     program, size, stiffness = task.program, task.program.size, point.stiffness
     for i in range(size):
@@ -52,7 +52,9 @@ def factorize_binding(task: Task, descent: Descent, point: Point, factor: Factor
     for k in range(program.limits, program.rows):
         i = program.variable[k]
         point.diagonal[i] += point.binding[k] * HOLD * stiffness / (point.metric[i] * point.metric[i])
-    return factorize_newton(program, evaluation_of(program, descent, point), point, factor, shift * stiffness, True)
+    return factorize_newton(
+        program, evaluation_of(program, descent, point), point, factor, LEAST_SHIFT * stiffness, True
+    )
 
 
 @routine

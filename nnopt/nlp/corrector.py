@@ -13,12 +13,14 @@ from nnopt.native.tape import load_constants
 from nnopt.nlp.active_set import bound_of, solve_quadratic
 from nnopt.nlp.direction import accuracy, stiffness_of
 from nnopt.nlp.interior import LANDING_MARGIN, keep_if_best
-from nnopt.nlp.ldl import Factor
+from nnopt.nlp.ldl import Factor, solve
 from nnopt.nlp.optimality import remaining_gains
 from nnopt.nlp.state import CONVERGED, FRESH, RUNNING, STOPPED, Descent, Point
 from nnopt.nlp.task import Task, evaluate
 
 TICKS = 7
+# The design's error is the root of the objective's. So the first ticks must gain far less than is too small to matter.
+FIRST_DEMAND, EASING = 1e-7, 1e4
 # A step aims inside an inequality by at most this share of a long step, and for this share of the accuracy in all.
 INWARD, INWARD_PRICE = 1e-7, 0.3
 
@@ -34,8 +36,8 @@ def correct(task: Task, first: int, last: int, thread: int) -> None:
         descent = group_of(task.descents, group)
         if in_any_lane(descent.status == FRESH):
             take_guess(task, descent)
-        for _ in range(task.ticks):
-            if not look(task, descent, point):
+        for tick in range(task.ticks):
+            if not look(task, descent, point, factor, tick > 0):
                 break
             move(task, descent, point, factor)
 
@@ -52,6 +54,7 @@ def take_guess(task: Task, descent: Descent) -> None:
     for k in range(program.limits, program.rows):
         descent.binding[k] = where(descent.trial[program.variable[k]] == bound_of(program, k), 1.0, 0.0)
     descent.status, descent.ticks, descent.curvature = where(descent.status == FRESH, RUNNING, descent.status), 0.0, 0.0
+    descent.demand = FIRST_DEMAND
     _weigh(task, descent)
 
 
@@ -63,10 +66,10 @@ def _weigh(task: Task, descent: Descent) -> None:
 
 
 @routine
-def look(task: Task, descent: Descent, point: Point) -> bool:
+def look(task: Task, descent: Descent, point: Point, factor: Factor, factored: bool) -> bool:
     """Evaluates the trial points, and tells whether any descent goes on.
 
-    One is an optimum if it is feasible and stationary, and the step to it curved upwards.
+    If the last step's matrix is still `factored`, it is near enough to the present one to show an optimum.
     """
     active = (descent.status == RUNNING) & (descent.calls > 0)
     if not in_any_lane(active):
@@ -75,16 +78,32 @@ def look(task: Task, descent: Descent, point: Point) -> bool:
         point.dual[k] = descent.multipliers[k]
     evaluate(task, descent, point, 1.0)
     descent.calls, descent.ticks = descent.calls - where(active, 1.0, 0.0), descent.ticks + where(active, 1.0, 0.0)
-    stationary = active & (point.violation <= LANDING_MARGIN * task.tolerance)
-    if in_any_lane(stationary):
+    feasible, point.spare = active & (point.violation <= LANDING_MARGIN * task.tolerance), -1.0
+    if in_any_lane(feasible):
         gain, spare, _ = remaining_gains(task, descent, point, True)
-        stationary &= gain <= 0.5 * spare
-    arrived, point.stationary = stationary & (descent.curvature > 0), where(stationary, 1.0, 0.0)
-    going = is_finite(point.violation + point.unsound) & (descent.ticks < TICKS)
-    descent.status = where(arrived, CONVERGED, where(without(active, going), STOPPED, descent.status))
+        point.spare = where(feasible & (gain <= 0.5 * spare), 0.5 * spare, -1.0)
+    if factored:
+        _arrive(task, descent, point, factor)
+    undefined = without(active & (descent.status == RUNNING), is_finite(point.violation + point.unsound))
+    descent.status = where(undefined, STOPPED, descent.status)
     point.seen = where(active & (descent.status == RUNNING), 1.0, 0.0)
     keep_if_best(task, descent, point, active)
     return in_any_lane(point.seen > 0)
+
+
+@routine
+def _arrive(task: Task, descent: Descent, point: Point, factor: Factor) -> None:
+    """At a feasible, stationary point, if the steps along its rows curve upwards and Newton's gains next to nothing."""
+    program, hopeful = task.program, (descent.status == RUNNING) & (point.spare >= 0) & (descent.curvature > 0)
+    if not in_any_lane(hopeful):
+        return
+    for i in range(program.size + program.limits):
+        point.check[i] = point.force[i] if i < program.size else lanes(0)
+    solve(program.elimination, factor, point.check)
+    gain = lanes(0)
+    for i in range(program.size):
+        gain += 0.5 * point.force[i] * point.check[i]
+    descent.status = where(hopeful & (gain <= descent.demand * point.spare), CONVERGED, descent.status)
 
 
 @routine
@@ -92,12 +111,12 @@ def move(task: Task, descent: Descent, point: Point, factor: Factor) -> None:
     """From the points that were looked at, to the next trial points."""
     program, going = task.program, (point.seen > 0) & (descent.status == RUNNING)
     _aim(task, descent, point)
-    definite = solve_quadratic(task, descent, point, factor, going)
-    # A start may be an optimum already, which only needed its curvature to be seen.
-    arrived = going & definite & (point.stationary > 0)
-    descent.status, wanted = where(arrived, CONVERGED, descent.status), without(going, arrived)
-    if in_any_lane(arrived):
-        keep_if_best(task, descent, point, arrived)
+    descent.curvature = where(solve_quadratic(task, descent, point, factor, going), 1.0, 0.0)
+    _arrive(task, descent, point, factor)
+    if in_any_lane(going & (descent.status == CONVERGED)):
+        keep_if_best(task, descent, point, going & (descent.status == CONVERGED))
+    descent.status = where(going & (descent.status == RUNNING) & (descent.ticks >= TICKS), STOPPED, descent.status)
+    wanted = going & (descent.status == RUNNING)
     for i in range(program.size):
         moved = clamp(descent.trial[i] + point.solution[i], program.low[i], program.high[i])
         descent.trial[i] = where(wanted, moved, descent.trial[i])
@@ -111,7 +130,7 @@ def move(task: Task, descent: Descent, point: Point, factor: Factor) -> None:
     for k in range(program.limits, program.rows):
         i = program.variable[k]
         descent.trial[i] = where(wanted & (point.binding[k] > 0), bound_of(program, k), descent.trial[i])
-    descent.curvature = where(wanted, where(definite, 1.0, 0.0), descent.curvature)
+    descent.demand = where(wanted, smaller(EASING * descent.demand, 1.0), descent.demand)
     _weigh(task, descent)
 
 

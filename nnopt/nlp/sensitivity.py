@@ -5,25 +5,27 @@ While the same rows A bind, the optimum x(p) and its multipliers solve ∇ₓL =
     [ H   Aᵀ ] [u]   [v]
     [ A   0  ] [w] = [0]     gives     vᵀ dx/dp = −∂/∂p (uᵀ∇ₓL + wᵀg),      and v = −∇f gives w = the multipliers.
 
-That needs independent rows, curvature along them, and no row that binds with a multiplier of 0. Rather than test each,
-the equations are solved in two *readings*, which differ in how they share a load between dependent rows, in how they
-hold a flat direction, and in whether such a row binds. A derivative exists where they agree.
+That needs curvature along the rows, or the solution is NaN. It also needs independent rows, and none that binds with a
+multiplier of 0. So the equations are solved in two *readings*, which differ in how they share a load between dependent
+rows, and in whether such a row binds. A derivative exists where they agree.
 """
+
+import math
 
 from nnopt.native.compiler import Kernel, routine
 from nnopt.native.elementary import finite
-from nnopt.native.lanes import Vector, lanes, where
+from nnopt.native.lanes import Lanes, Vector, lanes, where
 from nnopt.native.records import Block, Table, group_of
 from nnopt.native.tape import load_constants
 from nnopt.nlp.active_set import bound_of, factorize_binding, solve_quadratic
-from nnopt.nlp.direction import LEAST_SHIFT, stiffness_of
+from nnopt.nlp.direction import stiffness_of
 from nnopt.nlp.ldl import Factor, solve
 from nnopt.nlp.optimality import BINDING
 from nnopt.nlp.state import Descent, Point
 from nnopt.nlp.task import Task, evaluate, evaluation_of
 
 WEAK = 1e-9  # the pressure below which a row may as well bind as not
-REFINEMENTS = 4
+REFINEMENTS, UNEXPLAINED = 5, 1e-5
 GOLDEN = 0.6180339887498949  # whose multiples give each row another stiffness
 
 
@@ -55,7 +57,7 @@ def respond(question: Question, first: int, last: int, thread: int) -> None:
             for k in range(program.rows):
                 binds = lanes(1) > 0 if k < program.equalities else point.pressure[k] > (WEAK if second else -WEAK)
                 point.binding[k] = where(binds, 0.2 + (k + 1) * GOLDEN % 1 if second else 1.0, 0.0)
-            factorize_binding(task, descent, point, factor, (1 + second) * LEAST_SHIFT)
+            factorize_binding(task, descent, point, factor)
             _solve(task, descent, point, factor, response, second * (program.size + program.limits))
 
 
@@ -84,6 +86,7 @@ def _solve(task: Task, descent: Descent, point: Point, factor: Factor, response:
     found, left = response.readings, point.solution
     for i in range(size + program.limits):
         found[at + i] = 0.0
+    unexplained = lanes(0)
     for _ in range(REFINEMENTS):
         for i in range(size):
             left[i] = response.given[i] - point.diagonal[i] * found[at + i]
@@ -99,8 +102,19 @@ def _solve(task: Task, descent: Descent, point: Point, factor: Factor, response:
                 change += point.jacobian[entry] * found[at + program.columns[entry]]
                 left[program.columns[entry]] -= point.jacobian[entry] * found[at + size + k]
             left[size + k] = -change
+        unexplained = _length(point, left, size)
         solve(program.elimination, factor, left)
         for i in range(size):
             found[at + i] += left[i]
         for k in range(program.limits):
             found[at + size + k] += where(point.binding[k] > 0, left[size + k], 0.0)
+    # What stays unexplained pulls along a flat direction, in which the optimum is not unique.
+    found[at] = where(unexplained <= UNEXPLAINED * _length(point, response.given, size), found[at], math.nan)
+
+
+@routine
+def _length(point: Point, force: Vector, size: int) -> Lanes:
+    total = lanes(0)
+    for i in range(size):
+        total += abs(force[i]) * point.metric[i]
+    return total

@@ -78,7 +78,7 @@ class Point(Block):
     error: Lanes
     # Of an active-set step.
     seen: Lanes  # 1 where the point has been evaluated for a step
-    stationary: Lanes  # 1 where it is feasible and meets the first-order conditions
+    spare: Lanes  # the gain that is too small to matter, where it is feasible and stationary; else negative
     stiffness: Lanes  # the objective's, over a long step
 
     work: Vector  # the tape's
@@ -102,6 +102,7 @@ class Point(Block):
     room: Vector  # that each variable has downhill
     diagonal: Vector  # of the Newton matrix, besides H and the shift
     solution: Vector  # a right side, and then Δx and the limits' Δy
+    check: Vector  # another
 
     @staticmethod
     def layout_for(size: int, limits: int, rows: int, entries: int, slots: int) -> Layout:
@@ -112,7 +113,7 @@ class Point(Block):
             **dict.fromkeys(["metric", "gradient", "force", "room"], size),
             **dict.fromkeys(["residuals", "norms", "sizes", "misfits"], limits),
             **dict.fromkeys(by_row, rows),
-            **dict.fromkeys(["diagonal", "solution"], size + limits),
+            **dict.fromkeys(["diagonal", "solution", "check"], size + limits),
             jacobian=entries,
             work=slots,
         )

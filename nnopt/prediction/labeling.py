@@ -57,7 +57,9 @@ class Labeler:
     def judge(self, x: Tensor, parameters: Tensor) -> Evaluation:
         """One plain call, which autograd may follow. It is for a model with derivatives, and a budget that has room."""
         request = Request(x, parameters, None, self.budget.evaluations.new_zeros(1), self.budget)
-        return self.model.facts.limits.judge((self.model.snapshot() or self.model).evaluate(request).values)
+        return self.model.facts.limits.judge(
+            (self.model.snapshot(if_faster=True) or self.model).evaluate(request).values
+        )
 
     @torch.no_grad()
     def run(

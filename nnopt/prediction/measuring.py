@@ -23,6 +23,7 @@ from nnopt.problem.batches import either
 
 # Instances: as many as make this many elements in their Jacobians, within these ends. If solving is slow, this many.
 REPORTED, FEWEST_REPORTED, REPORT_WORK, SLOW_REPORTED = 1000, 30, 2e7, 200
+SOLVING_ELEMENTS = 1e9  # that the model may produce for the solver, beyond the fewest instances
 # With fewer of the solver's answers than this, it is better to spend on many more instances and do without them.
 FEWEST = 10
 # Shares of the budget or time: for the solver's answers, for the first FEWEST of them, and at most for the predictor's.
@@ -57,7 +58,9 @@ def solve_references(labeler: Labeler, parameters: Tensor) -> References:
         if solved.size < min(FEWEST, parameters.shape[1]):
             solved, seconds = None, math.nan
         elif labeler.spent() < (until := SOLVER_SHARE / FEWEST_SHARE) and solved.size == fewest.shape[1]:
-            rest, calls = parameters[:, solved.size : _reported(labeler)], float(solved.evaluations.double().mean())
+            calls = float(solved.evaluations.double().mean())
+            affordable = max(FEWEST_REPORTED, int(SOLVING_ELEMENTS / (calls * model.facts.footprint)))
+            rest = parameters[:, solved.size : min(affordable, _reported(labeler))]
             more, each = _solve(labeler, rest, until, calls, NEXT_PORTION * solved.size)
             solved, seconds = solved.joined(more), each if more.size > solved.size else seconds
     needed = predicting * (WANTED if solved is None else solved.size)

@@ -28,6 +28,7 @@ from nnopt.problem.ranking import Evaluation
 from nnopt.solvers.defaults import default_solver
 from nnopt.solvers.local.descent import correct, descend, polish
 from nnopt.solvers.local.neighborhood import climb
+from nnopt.solvers.protocol import Solver
 from nnopt.solvers.solve import search_and_refine
 
 CHOOSING_SHARE = 1 / 3  # of a tight budget, that may go to choosing a head rather than to improving on it
@@ -110,7 +111,8 @@ class Query:
             for _ in () if search.model.needs_autograd else self._correct():
                 pass
 
-    def finish(self) -> Steps[None]:
+    def finish(self, solver: Solver | None = None) -> Steps[None]:
+        """Instances that remain unsolved go to the `solver`, or else to the default one."""
         search, best = self.search, self.search.incumbent
         if self.refine:
             yield from self._refine()
@@ -124,7 +126,7 @@ class Query:
         unsolved = ((self.inside != search.parameters).any(0) | ~best.feasible).nonzero()[:, 0]
         if len(unsolved) and len(unsolved := unsolved[search.budget.ask(unsolved)]):
             # How many others are unsolved must not change an instance's answer.
-            solver = default_solver(search.model, 1 if search.instances == 1 else math.inf)
+            solver = solver or default_solver(search.model, 1 if search.instances == 1 else math.inf)
             with search.only(unsolved) as part:
                 yield from search_and_refine(part, solver, refine=True)
         if self.refine:
@@ -152,6 +154,8 @@ class Query:
             owner, x = owner[~met], x[:, ~met]
         if len(owner) and len(search.space.free) and search.limits.count:
             yield from repair.gauss_newton(search, x, owner)
+        if self._multipliers and not best.feasible.all():
+            yield from self._descend()
 
     @property
     def _curved(self) -> bool:
@@ -165,7 +169,7 @@ class Query:
         search, best, chosen = self.search, self.search.incumbent, self._most_promising
         several = self.refine and self.count > 1 and not search.costly
         at = self._distinct() if several and search.remaining >= DESCENT_CALLS * self.count else chosen
-        at = at if self.refine else at[~self.found.feasible[at]]
+        at = at if self.refine else at[~best.feasible]
         x, owner, known = take(self.x, at), at % search.instances, columns(self.found, at)
         given = None if search.first_multipliers is None else take(search.first_multipliers, owner)
         multipliers = self._multipliers(at) if self._multipliers else given

@@ -55,7 +55,7 @@ def _partials(g: Graph, v: int) -> Sequence[tuple[int, int]]:
     kind, a, b, c = g.nodes[v]
     if kind == op.ADD:
         return (a, ONE), (b, ONE)
-    if kind == op.MUL:
+    if kind in (op.MUL, op.MASKED):
         return ((a, g.scale(a, 2)),) if a == b else ((a, b), (b, a))
     if kind in UNARY:
         return ((a, UNARY[kind][0](g, a, v)),)

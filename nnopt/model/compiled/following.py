@@ -20,7 +20,7 @@ class Followed:
 
     def __call__(self, inputs: Tensor) -> Tensor:
         """From (inputs, n) to (outputs, n)."""
-        return _Playing.apply(inputs, self)  # type: ignore[no-any-return]
+        return _Playing.apply(inputs, self)  # type: ignore[no-any-return, no-untyped-call]
 
     @cached_property
     def backward(self) -> "Followed":

@@ -45,7 +45,7 @@ class SimulatorModel:
     def compiled(self, x: Tensor, parameters: Tensor, held: bool = False) -> None:
         return None
 
-    def snapshot(self) -> None:
+    def snapshot(self, if_faster: bool = False) -> None:
         return None
 
     def distrust(self) -> None:

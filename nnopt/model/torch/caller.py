@@ -22,6 +22,9 @@ class Caller:
         self.problem, self.device = problem, device
         self.space, self.parameter_space = problem.spaces(device)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_uploads"}
+
     def guard(self) -> Guard:
         return Guard(self._uploads)
 

@@ -1,6 +1,7 @@
 """What is known of a torch function from a recording of it. It is kept with the problem, for as long as it is true."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -24,6 +25,10 @@ class Known:
     copy: Copy | None = None
     obstacle: str | None = None  # to a copy
     slopes: Tensor | None = None  # of the limits that are declared linear, once a probe has found them
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A result may be sent to another process, which has no use for a recording."""
+        return vars(self) | {"recording": None}
 
     def give_up(self, obstacle: str) -> None:
         self.copy, self.obstacle = None, obstacle

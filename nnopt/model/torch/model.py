@@ -19,6 +19,7 @@ from nnopt.problem.devices import PIECE
 from nnopt.problem.verdict import in_question, terms_of, undecided
 
 T = TypeVar("T")
+PRODUCTS = 8  # operations for each element that a model produces, beyond which most are in products of matrices
 
 
 class TorchModel:
@@ -82,9 +83,9 @@ class TorchModel:
         self._path = "compiled" if compiled else self._path
         return compiled
 
-    def snapshot(self) -> "TorchModel | None":
+    def snapshot(self, if_faster: bool = False) -> "TorchModel | None":
         copy, limits = self._known and self._known.copy, self.facts.limits
-        if not copy or not copy.whole:
+        if not copy or not copy.whole or (if_faster and copy.values.tape.cost > PRODUCTS * self.facts.footprint):
             return None
         facts = replace(self.facts, guarded=False)
         return TorchModel(CopyCaller(self.problem, copy, limits), facts, Known(None, limits, copy))

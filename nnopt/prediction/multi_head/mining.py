@@ -60,7 +60,7 @@ def solve_warm(training: Training, parameters: Tensor, heads: Heads, known: Labe
 
     def steps(search: Search, query: Query) -> Steps[None]:
         rivals = None if known is None else _rivals(search, heads, known.part(slice(-LATEST, None)))
-        yield from query.finish()
+        yield from query.finish(Local() if known is None and not search.costly else None)
         if rivals is None:
             return
         owner = search.everyone(rivals.shape[1] // search.instances)

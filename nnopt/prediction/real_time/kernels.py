@@ -7,7 +7,19 @@ import math
 
 from nnopt.native.compiler import Kernel, inlined, routine
 from nnopt.native.dense import Perceptron, propagate
-from nnopt.native.lanes import WIDTH, Indices, Lanes, Numbers, Vector, in_any_lane, lanes, larger, numbers_of, where
+from nnopt.native.lanes import (
+    WIDTH,
+    Indices,
+    Lanes,
+    Numbers,
+    Vector,
+    in_any_lane,
+    lanes,
+    larger,
+    numbers_of,
+    where,
+    without,
+)
 from nnopt.native.records import Block, Table, group_of
 from nnopt.native.tape import Tape, apply, load_constants
 from nnopt.nlp.corrector import look, move, take_guess
@@ -151,21 +163,15 @@ def settle(query: Query, first: int, last: int, thread: int) -> None:
         descent, point, factor = group_of(task.descents, 0), group_of(task.points, 0), group_of(task.factors, 0)
         _load(query, task, descent, point, candidates)
         take_guess(task, descent)
-        going = look(task, descent, point)
+        going = look(task, descent, point, factor, False)
         if started:
-            scratch.marks[0], scratch.marks[1] = _merit(task, point), descent.status
-            scratch.marks[2] = where(point.violation <= task.tolerance, point.objective, math.inf)
-            marks = numbers_of(scratch.marks)
-            merit = merit if group else marks[0]
-            if place < WIDTH:
-                # A start is refined too only if it looks better than the likeliest candidate.
-                given = marks[2 * WIDTH + place]
-                if not marks[place] < merit:
-                    marks[WIDTH + place] = EMPTY
-                descent.status = scratch.marks[1]
+            scratch.marks[0] = _merit(task, point)
+            merit = merit if group else numbers_of(scratch.marks)[0]
+        if started and place < WIDTH:
+            given = _admit_start(task, descent, point, scratch, place, merit)
         while going:
             move(task, descent, point, factor)
-            going = look(task, descent, point)
+            going = look(task, descent, point, factor, True)
         best = _keep_best(query, task, descent, candidates, best)
         candidates.calls = where((descent.status == CONVERGED) | (descent.status == EMPTY), 0.0, candidates.calls)
         if in_any_lane(candidates.calls > 0):
@@ -187,6 +193,22 @@ def _add_start(query: Query, candidates: Candidates, lane: int) -> None:
             multipliers[WIDTH * k + lane] = known
     for i in range(query.size if lane < WIDTH else 0):
         numbers_of(candidates.elements)[WIDTH * i + lane] = query.start[MARKS + i]
+
+
+@routine
+def _admit_start(task: Task, descent: Descent, point: Point, scratch: Scratch, lane: int, merit: float) -> float:
+    """It is refined only if it looks better than the likeliest candidate. Returns its objective, if it is feasible.
+
+    If it is an optimum already it stays where it is, since a step might leave it a hair worse.
+    """
+    marks = numbers_of(scratch.marks)
+    scratch.marks[0] = 0.0
+    marks[lane] = 1.0
+    its = scratch.marks[0] > 0
+    descent.status = where(without(its, _merit(task, point) < merit), EMPTY, descent.status)
+    descent.demand = where(its, 1.0, descent.demand)
+    scratch.marks[0] = where(point.violation <= task.tolerance, point.objective, math.inf)
+    return marks[lane]  # type: ignore[no-any-return]
 
 
 @routine

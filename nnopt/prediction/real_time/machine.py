@@ -109,7 +109,7 @@ def _rule(model: Model, heads: Heads) -> dict[str, Any]:
     def designs(both: Tensor) -> Tensor:
         return heads.designs(space, both[: space.size], both[space.size :])
 
-    rows = heads.prices.rows.numpy() if heads.prices else []
+    rows = heads.prices.rows.numpy() if heads.prices else np.zeros(0)
     return {
         "scaling": tape_of(inputs, len(domain.low)),
         "network": Perceptron.of([torch.cat(layer, 1).numpy() for layer in network.layers]),
