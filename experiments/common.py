@@ -6,8 +6,9 @@ import statistics
 import time
 from pathlib import Path
 
-import hydra
 import torch
+
+from nnopt.app.launching import run_hydra
 
 
 def experiment(name):
@@ -19,7 +20,7 @@ def experiment(name):
             settings = config.sizes.quick if config.quick else config.sizes.full
             function(config, settings, Report(Path(config.out)))
 
-        return hydra.main(config_path=str(Path(__file__).parent / "conf"), config_name=name, version_base="1.3")(run)
+        return lambda: run_hydra(run, str(Path(__file__).parent / "conf"), name)
 
     return decorate
 

@@ -100,7 +100,7 @@ class Plain:
         try:  # most formulas run on NumPy as they are, which is faster than through tensors
             self._functions(self.low[:, None] + 0.1, as_tensors=False)
             self.numpy = True
-        except (TypeError, AttributeError, RuntimeError):
+        except TypeError, AttributeError, RuntimeError:
             self.numpy = False
 
     def _functions(self, x, as_tensors):

@@ -1,4 +1,4 @@
-"""One query for each tick, beside IPOPT and Fatrop warm-started from the tick before; and the reactor in closed loop."""
+"""One query for each tick, beside IPOPT and Fatrop warm-started from the last; and the reactor in closed loop."""
 
 import itertools
 import time

@@ -74,7 +74,7 @@ def check_method(method: Method | None) -> None:
     _check_answers(spy, predictor.predict, BUDGETS)
 
 
-def _check_answers(spy: "_Spy", answer: Callable[..., Result], budgets: tuple[int, ...]) -> None:
+def _check_answers(spy: _Spy, answer: Callable[..., Result], budgets: tuple[int, ...]) -> None:
     for budget in budgets:
         for refine, parameters in ((False, CASES), (True, {"p": [0.4]})):
             with _trying(f"{spy.name}, {len(parameters['p'])} instance(s), budget={budget}, refine={refine}"):
@@ -94,14 +94,14 @@ def _check_answers(spy: "_Spy", answer: Callable[..., Result], budgets: tuple[in
         _require((kept | ~first.feasible).all(), "an answer is worse than its start")
 
 
-def _check_independence(spy: "_Spy", answer: Callable[..., Result]) -> None:
+def _check_independence(spy: _Spy, answer: Callable[..., Result]) -> None:
     with _trying(f"{spy.name}, with other seeds for the other instances"):
         one, other = (answer(seed=seeds, budget=INDEPENDENT, refine=False) for seeds in ([0, 1, 2], [3, 1, 4]))
         same = torch.allclose(one.x["v"][1], other.x["v"][1], rtol=0, atol=1e-6)
         _require(same, "an instance's answer depends on the others; never index or reduce over the first axis")
 
 
-def _check_searches(spy: "_Spy", answer: Callable[..., Result]) -> None:
+def _check_searches(spy: _Spy, answer: Callable[..., Result]) -> None:
     """Most instances must beat a little random sampling, which a solver that has a sign or an axis wrong does not."""
     with _trying(f"{spy.name}, beside {SAMPLED} random designs"):
         ours = answer(parameters=CASES, start=POOR_START, budget=ADVANTAGE * SAMPLED, refine=False, seed=range(7))

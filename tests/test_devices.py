@@ -163,8 +163,9 @@ def test_searches_do_not_wait_for_the_device_at_each_step(make, kind, setting):
 def test_training_does_not_wait_for_the_device_at_each_step():
     counts = []
     for steps in (200, 400):
-        with Waits() as waits:
-            nnopt.train(catalog.tvp_parabola(), nnopt.MultiHead(steps=steps, labels=50, learn_from="both"))
+        with PretendGpu(), Waits() as waits:
+            method = nnopt.MultiHead(steps=steps, labels=50, learn_from="both")
+            nnopt.train(catalog.tvp_parabola(), method, device="cuda")
         counts.append(waits.count)
     assert counts[1] - counts[0] < 100
 

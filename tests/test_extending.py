@@ -275,7 +275,7 @@ def own_network():
 def test_a_network_of_ones_own_learns_and_exports(own_network, tmp_path):
     assert own_network.report.raw.median_gap < 0.02 and own_network.report.refined.worst_gap < 1e-6
     assert "network=perceptron" in str(own_network) and "verdict" in own_network.export_onnx(tmp_path / "file")
-    x, _ = onnxruntime.InferenceSession(tmp_path / "file").run(None, {"parameters": np.array([[6000.0, 14.0]])})
+    x, *_ = onnxruntime.InferenceSession(tmp_path / "file").run(None, {"parameters": np.array([[6000.0, 14.0]])})
     assert x[0] == pytest.approx([float(v) for v in solve(catalog.welded_beam()).x.values()], rel=0.2)
 
 

@@ -57,7 +57,7 @@ def test_gradients_agree_with_solving_again(name):
     solvable = (nnopt.solve(problem, Local(), parameters=cases).status == nnopt.Status.CONVERGED).nonzero()[0]
     cases = {key: followed(value[solvable]) for key, value in cases.items()}
     result = nnopt.solve(problem, Local(), parameters=cases)
-    steps = {key: 2e-4 * value.detach() * torch.randn(value.shape, generator=random) for key, value in cases.items()}
+    steps = {key: 5e-5 * value.detach() * torch.randn(value.shape, generator=random) for key, value in cases.items()}
     gradients = torch.autograd.grad(blend(result).sum(), list(cases.values()))
     changes = torch.cat([(g * step).reshape(len(result), -1) for g, step in zip(gradients, steps.values())], 1)
 

@@ -143,5 +143,5 @@ def test_a_predictor_of_matrices_is_saved_and_exported(tmp_path):
     predictor = nnopt.Predictor.load(tmp_path / "file", matrices())
     np.testing.assert_allclose(predictor.predict({}).x["flow"], OPTIMUM, atol=1e-5)
     predictor.export_onnx(tmp_path / "file.onnx")
-    x, _ = onnxruntime.InferenceSession(tmp_path / "file.onnx").run(None, {"parameters": np.zeros((1, 6))})
+    x, *_ = onnxruntime.InferenceSession(tmp_path / "file.onnx").run(None, {"parameters": np.zeros((1, 6))})
     assert x.shape == (1, 6) and abs(x[0] - OPTIMUM.ravel()).max() < 0.3

@@ -22,7 +22,7 @@ esac
 
 @pytest.fixture
 def run(tmp_path):
-    for name in ("run", "pyproject.toml"):
+    for name in ("run", "pyproject.toml", ".python-version"):
         shutil.copy2(ROOT / name, tmp_path)
 
     def program(name, text):
@@ -46,7 +46,7 @@ def run(tmp_path):
 
 def test_an_old_python_is_refused_and_its_venv_replaced(run, tmp_path):
     refused = run("old")
-    assert refused.returncode == 1 and "Python 3.11 to 3.13" in refused.stderr and not (tmp_path / "log").exists()
+    assert refused.returncode == 1 and "Python 3.14" in refused.stderr and not (tmp_path / "log").exists()
     assert (
         run("new").stdout == "ran\n" and (tmp_path / ".venv/bin/python").read_text() == (tmp_path / "new").read_text()
     )
@@ -64,5 +64,5 @@ def test_it_uses_nothing_that_bash_3_lacks():
 def test_versions_that_fail_are_not_allowed():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     assert (
-        "tensorboard>=2.21" in project["dependencies"] and "onnxscript>=0.6" in project["optional-dependencies"]["onnx"]
+        "tensorboard>=2.22" in project["dependencies"] and "onnxscript>=0.7" in project["optional-dependencies"]["onnx"]
     )

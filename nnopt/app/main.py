@@ -10,7 +10,6 @@ import textwrap
 from importlib import resources
 from pathlib import Path
 
-import hydra
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
@@ -18,6 +17,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from nnopt.app.commands import COMMANDS, PATHS, Run
 from nnopt.app.errors import explain
+from nnopt.app.launching import run_hydra
 from nnopt.engine.summary import printable
 from nnopt.problem.checks import unknown
 
@@ -100,7 +100,7 @@ def _launch(words: list[str]) -> int:
         def job(config: DictConfig) -> float:
             return _job(config, Path(marks))
 
-        hydra.main(config_path="pkg://nnopt.conf", config_name="config", version_base="1.3")(job)()
+        run_hydra(job, "pkg://nnopt.conf", "config")
         return min((int(mark.name) for mark in Path(marks).iterdir()), default=0)
 
 

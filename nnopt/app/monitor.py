@@ -33,7 +33,7 @@ class Monitor:
         self._task = self._bar.add_task("starting", total=None)
         self._next, self._skipped = 0.0, list[Progress]()
 
-    def __enter__(self) -> "Monitor":
+    def __enter__(self) -> Monitor:
         self._bar.start()
         return self
 

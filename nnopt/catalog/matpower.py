@@ -54,7 +54,7 @@ class _Table(NamedTuple):
         for line in self.lines[~holds][:1]:
             raise ValueError(f"{self.path}, line {line}: {otherwise}")
 
-    def among(self, rows: Array) -> "_Table":
+    def among(self, rows: Array) -> _Table:
         return _Table(self.path, self.values[rows], self.lines[rows])
 
 

@@ -19,7 +19,7 @@ class Batch(NamedTuple):
     index: Any = None  # of the DataFrame that the instances came from
     multipliers: Tensor | None = None  # (M or more, N), of a start that is a Result; NaN where it has none
 
-    def among(self, part: slice) -> "Batch":
+    def among(self, part: slice) -> Batch:
         start, multipliers = (None if rows is None else rows[:, part] for rows in (self.start, self.multipliers))
         return Batch(self.parameters[:, part], start, self.seeds[part], multipliers=multipliers)
 

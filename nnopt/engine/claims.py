@@ -19,6 +19,7 @@ class Claims:
         self.multipliers = self.key.new_zeros(limits, instances)
         self.blocked = torch.zeros_like(self.key, dtype=torch.bool)  # a descent ended at a least violation
         self.climbed = self.key.new_full((size, instances), math.nan)  # the last design with no better neighbor
+        self.tested: Tensor | None = None  # the last design at which the corrector made the whole test itself
 
     def note_descents(self, owner: Tensor, key: Tensor, multipliers: Tensor, blocked: Tensor) -> None:
         """`key` is UNDEFINED for those that did not converge."""
@@ -35,7 +36,12 @@ class Claims:
     def note_climbs(self, instances: Tensor, x: Tensor) -> None:
         self.climbed = self.climbed.index_copy(1, instances, x)
 
-    def adopt(self, instances: Tensor, other: "Claims") -> None:
+    def note_tests(self, owner: Tensor, x: Tensor, incumbent: Incumbent) -> None:
+        """Of these designs, only those that were kept matter."""
+        kept = torch.zeros_like(self.blocked).index_fill_(0, owner[(x == take(incumbent.x, owner)).all(0)], True)
+        self.tested = incumbent.x.where(kept, math.nan if self.tested is None else self.tested)
+
+    def adopt(self, instances: Tensor, other: Claims) -> None:
         """Adds the claims of a search of only these instances."""
         self.note_descents(instances, other.key, other.multipliers, other.blocked)
         self.note_climbs(instances, other.climbed.where(~other.climbed.isnan(), take(self.climbed, instances)))

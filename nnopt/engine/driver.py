@@ -62,10 +62,10 @@ def drive(
     callback: Callback | None = None,
 ) -> Answers:
     """Works through the batch in chunks that fit in memory, each with its share of the time that is left."""
-    total, size = len(batch.seeds), _chunk_size(model, job)
-    chunks, loop = [], None
-    for first in range(0, total, size):
-        part, now = slice(first, min(total, first + size)), time.perf_counter()
+    total, chunks, loop, part = len(batch.seeds), [], None, slice(0, 0)
+    while (first := part.stop) < total:
+        # The first chunk may find a compiled copy, with which the rest can be larger.
+        part, now = slice(first, min(total, first + _chunk_size(model, job))), time.perf_counter()
         count, own_probe = part.stop - first, probe and probe.among(part)
         share = Allowance(allowance.calls, now + (allowance.deadline - now) * count / (total - first))
         budget = Budget(share, count, model.device, model.calls.replications)
@@ -81,7 +81,7 @@ def drive(
 
 def _chunk_size(model: Model, job: Job) -> int:
     (space, parameter_space), limits = model.problem.spaces(model.device), model.facts.limits
-    free = len(space.free) if job.derivatives and (model.needs_autograd or job.dense) else 0
+    free = len(space.free) if job.derivatives and (model.may_need_autograd or job.dense) else 0
     matrices = free * (limits.nonlinear + max(1, free - limits.linear_equalities))
     each = COPIES * (space.size + limits.size + limits.count) + 2 * (matrices + parameter_space.size)
     return max(1, int(CHUNK_SHARE * PIECE[model.device.type]) // (each * job.designs))

@@ -46,7 +46,7 @@ class Sensitivity(NamedTuple):
     sizes: Tensor  # (M,): each limit's magnitude, or for a limit of 0, that of its terms
     gains: dict[str, float]  # by limited name, from relaxing it by RELAXED of its size
 
-    def itself(self) -> "Sensitivity":
+    def itself(self) -> Sensitivity:
         return self
 
 

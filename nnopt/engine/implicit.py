@@ -40,7 +40,7 @@ class Optima(NamedTuple):
 
 
 def followed_codes(problem: Problem, parameters: Any, codes: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The `codes` (P, N), made anew from those of the user's tensors that require a gradient; and which rows those are."""
+    """The `codes` (P, N), made anew from the user's tensors that require a gradient; and which rows those are."""
     if not isinstance(parameters, Mapping) or not torch.is_grad_enabled():
         return None
     followed = {name: value for name, value in parameters.items() if isinstance(value, Tensor) and value.requires_grad}

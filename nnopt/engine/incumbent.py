@@ -99,21 +99,21 @@ class Incumbent:
         """Takes these designs, better or not."""
         self._table = self._rows.index_copy(1, instances, torch.cat(_parts(x, found)))
 
-    def adopt(self, instances: Tensor, other: "Incumbent") -> None:
+    def adopt(self, instances: Tensor, other: Incumbent) -> None:
         """Takes the designs of an incumbent that is `among` these instances, better or not."""
         self._table = self._rows.index_copy(1, instances, other._rows)
 
-    def among(self, instances: Tensor) -> "Incumbent":
+    def among(self, instances: Tensor) -> Incumbent:
         return Incumbent(self.limits, self._size, take(self._rows, instances))
 
-    def copy(self) -> "Incumbent":
+    def copy(self) -> Incumbent:
         return Incumbent(self.limits, self._size, self._rows.clone())
 
-    def joined(self, others: Sequence["Incumbent"]) -> "Incumbent":
+    def joined(self, others: Sequence[Incumbent]) -> Incumbent:
         return Incumbent(self.limits, self._size, torch.cat([part._rows for part in (self, *others)], 1))
 
     @staticmethod
-    def of_nobody(limits: Limits, size: int) -> "Incumbent":
+    def of_nobody(limits: Limits, size: int) -> Incumbent:
         return Incumbent(limits, size, limits.typical.new_empty(2 + size + limits.size, 0))
 
 

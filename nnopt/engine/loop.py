@@ -5,7 +5,6 @@ import math
 import time
 from collections.abc import Generator
 from contextlib import closing, nullcontext
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -21,14 +20,13 @@ class Pause(enum.Enum):
     PAUSE = enum.auto()
 
 
-T = TypeVar("T")
-Steps = Generator[Metrics | Pause | None, None, T]
+type Steps[T] = Generator[Metrics | Pause | None, None, T]
 
 
 class Loop:
     """Runs methods on one search, with the clock, the callback and the history."""
 
-    def __init__(self, search: Search, callback: Callback | None, points: int, before: "Loop | None" = None) -> None:
+    def __init__(self, search: Search, callback: Callback | None, points: int, before: Loop | None = None) -> None:
         """The history holds at most this many `points`. Steps, and a stop, carry on from the loop `before`."""
         self.search, self.callback = search, callback
         self.step: int = before.step if before else 0
@@ -39,7 +37,7 @@ class Loop:
     def stop(self) -> None:
         self.ended = Status.STOPPED
 
-    def run(self, steps: Steps[T], deadline: float) -> T | None:
+    def run[T](self, steps: Steps[T], deadline: float) -> T | None:
         """What the method returns; or None, with `ended` set, if it is cut short."""
         model = self.search.model
         with closing(steps):

@@ -1,7 +1,7 @@
 """The test behind CONVERGED, made at the very design that is returned.
 
 A descent that has converged only makes a claim. It holds if the design passes `nlp.optimality` with that descent's
-multipliers: by exact derivatives, or else by differences.
+multipliers: by exact derivatives, or else by differences. The corrector makes that test itself.
 """
 
 from functools import partial
@@ -30,13 +30,16 @@ def confirm(search: Search) -> Steps[tuple[Tensor, Later | None]]:
         passed &= (claims.climbed == best.x)[space.stepped].all(0)
     if not len(space.free):
         return passed, None
-    owner = (passed & claims.settled(best)).nonzero()[:, 0]
+    passed, tested = passed & claims.settled(best), torch.zeros_like(passed)
+    if claims.tested is not None and search.instances > 1 and not facts.may_cut:  # one instance wants its gains too
+        tested = passed & (claims.tested == best.x).all(0)
+    owner = (passed & ~tested).nonzero()[:, 0]
     owner = owner[budget.ask(owner, 1 if facts.derivatives == 2 else 3 * len(space.free))]
     if not len(owner) or facts.may_cut:
-        return torch.zeros_like(passed), None
+        return tested, None
     yield Pause.PAUSE
     held, known = (_by_derivatives if facts.derivatives == 2 else _by_differences)(search, owner)
-    return torch.zeros_like(passed).index_copy_(0, owner, held), known
+    return tested.index_copy_(0, owner, held), known
 
 
 def _by_derivatives(search: Search, owner: Tensor) -> tuple[Tensor, Later | None]:

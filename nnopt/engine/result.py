@@ -12,6 +12,7 @@ from torch import Tensor
 from nnopt.engine.implicit import Optima, Optimum, followed_codes, gains_by_limit
 from nnopt.engine.status import Status
 from nnopt.engine.summary import Grounds, summarize
+from nnopt.problem.batches import on_host
 from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.space import column_names
@@ -85,7 +86,7 @@ class Result:
         """Always True, as for any object; whether a design is good is in `feasible`."""
         return True
 
-    def __getitem__(self, rows: Any) -> "Result":
+    def __getitem__(self, rows: Any) -> Result:
         """One instance of a batch by its position; or by a slice, a mask or a list of positions, a smaller batch.
 
         What concerns the whole call, such as `seconds` and `failures`, stays as it is.
@@ -129,7 +130,7 @@ class Result:
         named = {f"{name}_value" if name in marks else name: value for name, value in named.items()}
         count, columns = len(self) if self.batched else 1, dict[str, Array]()
         for name, value in (named | marks).items():
-            array = value.numpy(force=True) if isinstance(value, Tensor) else value
+            array = on_host(value) if isinstance(value, Tensor) else value
             titles = column_names(name, array.shape[1:] if self.batched else array.shape)
             columns.update(zip(titles, array.reshape(count, len(titles)).T))
         return columns
@@ -157,8 +158,11 @@ class Result:
 
 def multipliers_of(result: Result) -> Tensor | None:
     """(M or more, N), if any instance has them."""
-    multipliers = result._grounds.multipliers
-    return None if multipliers is None or multipliers.isnan().all(1).any() else multipliers
+    limits, multipliers = result._grounds.limits, result._grounds.multipliers
+    if limits is None or multipliers is None or multipliers.isnan().all(1).any():
+        return None
+    values = _optima(result).values
+    return limits.complementary(values, multipliers, values[limits.objective_row].abs() + 1e-3 * limits.spread)[0]
 
 
 def carrying_gradients(result: Result, parameters: Any) -> Result:
@@ -193,7 +197,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: plain(item) for name, item in value.items()}
     if isinstance(value, Tensor):
-        array = value.numpy(force=True)
+        array = on_host(value)
         return np.where(np.isfinite(array), array, None).tolist()  # type: ignore[call-overload]
     if isinstance(value, np.ndarray):
         return [plain(item) for item in value]

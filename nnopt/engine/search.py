@@ -129,7 +129,7 @@ class Search:
         return min(1.0, self.budget.spent())
 
     @contextmanager
-    def only(self, instances: Any) -> Iterator["Search"]:
+    def only(self, instances: Any) -> Iterator[Search]:
         """A search of the instances at these positions, from their best designs. What it finds and spends comes back.
 
         The block ends if it evaluates once their budget or the time is gone.

@@ -27,7 +27,7 @@ class Streams:
         self._words = self._factor[:0]
         self._permutations: dict[int, Tensor] = {}
 
-    def among(self, instances: Tensor) -> "Streams":
+    def among(self, instances: Tensor) -> Streams:
         """The streams of only these instances, which go on from the same generator."""
         part = copy.copy(self)
         part._factor, part._offset, part._words = self._factor[instances], self._offset[instances], self._words[:0]

@@ -30,7 +30,7 @@ class Grounds(NamedTuple):
     multipliers: Tensor | None = None  # (M or more, N), NaN where no descent has converged
     model: Model | None = None  # if it has second derivatives
 
-    def among(self, rows: Tensor) -> "Grounds":
+    def among(self, rows: Tensor) -> Grounds:
         multipliers = None if self.multipliers is None else self.multipliers[:, rows]
         return self._replace(x=self.x[:, rows], parameters=self.parameters[:, rows], multipliers=multipliers)
 

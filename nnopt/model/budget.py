@@ -22,7 +22,7 @@ class Allowance(NamedTuple):
     deadline: float = math.inf
 
     @staticmethod
-    def read(budget: int | None, seconds: float | None) -> "Allowance":
+    def read(budget: int | None, seconds: float | None) -> Allowance:
         """From a user's arguments. The clock starts here."""
         if budget is not None:
             check_count(budget, "budget")
@@ -55,7 +55,7 @@ class Budget:
         self._ledger = _Ledger(evaluations, torch.zeros_like(evaluations))
         self._used_before = 0
 
-    def stage(self, calls: float, deadline: float) -> "Budget":
+    def stage(self, calls: float, deadline: float) -> Budget:
         """A budget that begins now, spends from the same ledger, and ends when that shows `calls`."""
         if math.isinf(self.calls) and calls < math.inf:
             self._read_ends()
@@ -69,7 +69,7 @@ class Budget:
         self.deadline = deadline
 
     @contextmanager
-    def among(self, accounts: Tensor) -> Iterator["Budget"]:
+    def among(self, accounts: Tensor) -> Iterator[Budget]:
         """The budget of only these accounts. What they spend and are refused comes back to this one."""
         part = Budget(Allowance(self.calls, self.deadline), len(accounts), accounts.device, self.replications)
         part.charge(part.everyone(), self.evaluations[accounts])

@@ -126,6 +126,10 @@ class Model(Protocol):
         """Whether `expand` may use it. Small operations are a fifth faster in inference mode."""
 
     @property
+    def may_need_autograd(self) -> bool:
+        """The same, or whether that is not known yet."""
+
+    @property
     def program_limits(self) -> int:
         """How many limits its program has: the problem's own, and then any that stand for kinks."""
 
@@ -150,7 +154,7 @@ class Model(Protocol):
         If they are `held`, its program keeps the designs in the smooth pieces that they lie in.
         """
 
-    def snapshot(self, if_faster: bool = False) -> "Model | None":
+    def snapshot(self, if_faster: bool = False) -> Model | None:
         """The model as its compiled copy has it, if that gives every output. It never calls the user's function.
 
         On a batch it is not faster than a model that spends its time in products of matrices.

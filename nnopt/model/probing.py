@@ -59,7 +59,7 @@ class Probe(NamedTuple):
     terms: Tensor | None = None  # (M, n)
     seconds: float = 0.0  # that the calls took, if they were costly
 
-    def among(self, part: slice) -> "Probe":
+    def among(self, part: slice) -> Probe:
         """What concerns these instances, numbered from 0."""
         if part.stop - part.start == len(self.calls):
             return self

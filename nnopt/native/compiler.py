@@ -8,11 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
 # Division by zero gives infinity, as on tensors. Nothing is allocated, so nothing needs counting.
 OPTIONS = {"error_model": "numpy", "_nrt": False}
 # Starting a thread costs about as much as this many vector operations.
@@ -23,13 +22,13 @@ _routines: list[tuple[Callable[..., Any], bool]] = []
 _lock = threading.Lock()
 
 
-def routine(function: F) -> F:
+def routine[F: Callable[..., Any]](function: F) -> F:
     """A function that compiled code may call."""
     _routines.append((function, False))
     return function
 
 
-def inlined(function: F) -> F:
+def inlined[F: Callable[..., Any]](function: F) -> F:
     """A routine that is too small to be worth a call."""
     _routines.append((function, True))
     return function

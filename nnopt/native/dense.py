@@ -21,7 +21,7 @@ class Perceptron(Table):
     weights: Singles  # for each panel of each layer: its biases, and then its weights on each input
 
     @staticmethod
-    def of(layers: Sequence[Array]) -> "Perceptron":
+    def of(layers: Sequence[Array]) -> Perceptron:
         """From matrices (units, inputs + 1), with the biases last."""
         whole = [np.pad(np.roll(layer, 1, 1), ((0, -len(layer) % PANEL), (0, 0))) for layer in layers]
         panels = [layer.reshape(-1, PANEL, layer.shape[1]).swapaxes(1, 2).ravel() for layer in whole]

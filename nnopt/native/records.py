@@ -5,7 +5,7 @@ A subclass lists its fields as annotations. Compiled code reads them as attribut
 
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, TypeVar, get_type_hints
+from typing import Any, get_type_hints
 
 import numpy as np
 
@@ -113,9 +113,6 @@ class Block(Record):
         self.memory.fill(0)
 
 
-B = TypeVar("B", bound=Block)
-
-
-def group_of(block: B, group: int) -> B:
+def group_of[B: Block](block: B, group: int) -> B:
     """For compiled code, which sees one group of a block at a time."""
     raise TypeError("only compiled code can call this")

@@ -33,7 +33,7 @@ SLICE = 2**27  # vector operations between two looks at the clock: about a tenth
 USUAL_TICKS = 16
 WAVE_ELEMENTS = 2**19  # of the programs that are in memory at once, if they have a tape
 
-Iterations = Generator[dict[str, float], None, None]
+Iterations = Generator[dict[str, float]]
 
 
 class Programs(NamedTuple):

@@ -16,9 +16,10 @@ from nnopt.nlp.interior import LANDING_MARGIN, keep_if_best
 from nnopt.nlp.ldl import Factor, solve
 from nnopt.nlp.optimality import remaining_gains
 from nnopt.nlp.state import CONVERGED, FRESH, RUNNING, STOPPED, Descent, Point
-from nnopt.nlp.task import Task, evaluate
+from nnopt.nlp.task import Task, evaluate, evaluation_of
 
 TICKS = 7
+NEAR = 3e-3  # the share of a long step within which a prediction may be meant to lie on a bound
 # The design's error is the root of the objective's. So the first ticks must gain far less than is too small to matter.
 FIRST_DEMAND, EASING = 1e-7, 1e4
 # A step aims inside an inequality by at most this share of a long step, and for this share of the accuracy in all.
@@ -141,6 +142,8 @@ def _aim(task: Task, descent: Descent, point: Point) -> None:
     point.stiffness = stiffness_of(task, descent, point)
     for k in range(program.rows):
         point.binding[k] = lanes(1) if k < program.equalities else descent.binding[k]
+    if in_any_lane(descent.ticks == 1):
+        _guess_bounds(task, descent, point)
     for k in range(program.equalities):
         point.misfits[k] = point.residuals[k]
     for k in range(program.equalities, program.limits):
@@ -148,3 +151,19 @@ def _aim(task: Task, descent: Descent, point: Point) -> None:
     price = INWARD_PRICE * accuracy(point.objective, task.spread) / count
     for k in range(program.equalities, program.limits):
         point.misfits[k] = point.residuals[k] + smaller(price / abs(point.dual[k]), INWARD * point.norms[k])
+
+
+@routine
+def _guess_bounds(task: Task, descent: Descent, point: Point) -> None:
+    """A bound that is near binds too, if Newton's step in its variable alone would cross it."""
+    program, values = task.program, evaluation_of(task.program, descent, point)
+    for entry in range(program.hessian_entries):
+        if program.hessian_rows[entry] == program.hessian_columns[entry]:
+            point.diagonal[program.hessian_rows[entry]] = larger(values[program.hessian_at[entry]], 0.0)
+    for k in range(program.limits, program.rows):
+        i, sign = program.variable[k], program.sign[k]
+        gap = sign * (bound_of(program, k) - descent.trial[i])
+        crossed = (
+            (descent.ticks == 1) & (gap < NEAR * point.metric[i]) & (gap * point.diagonal[i] < -sign * point.force[i])
+        )
+        point.binding[k] = where(crossed, 1.0, point.binding[k])

@@ -80,12 +80,12 @@ class Structure:
     tape: Tape | None = None
 
     @cached_property
-    def ordinary(self) -> "Form":
+    def ordinary(self) -> Form:
         order = np.argsort(~self.equality, kind="stable")
         return Form(self, order, np.ones(len(order)), elastic=False)
 
     @cached_property
-    def elastic(self) -> "Form":
+    def elastic(self) -> Form:
         """The least worst violation: minimize t, subject to ±g ≤ t · unit, where an equality counts from both sides."""
         mirrored, limits = np.flatnonzero(self.equality), np.arange(len(self.equality))
         signs = np.append(np.ones(len(limits)), -np.ones(len(mirrored)))

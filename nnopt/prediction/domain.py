@@ -18,16 +18,16 @@ class Domain(NamedTuple):
     logarithmic: Tensor | None
 
     @staticmethod
-    def between(low: Tensor, high: Tensor) -> "Domain":
+    def between(low: Tensor, high: Tensor) -> Domain:
         wide = (low > 0) & (high >= WIDE_RATIO * low)
         bottom, top = (torch.where(wide, end.log(), end) for end in (low, high))
         gain = torch.where(top > bottom, 2 / (top - bottom), 0)
         return Domain(low, high, gain, -gain * (bottom + top) / 2, wide if wide.any() else None)
 
-    def to(self, device: torch.device) -> "Domain":
+    def to(self, device: torch.device) -> Domain:
         return Domain.between(self.low.to(device), self.high.to(device))
 
-    def scaled_otherwise(self, other: "Domain") -> Tensor:
+    def scaled_otherwise(self, other: Domain) -> Tensor:
         """(P, 1): whether only one of the two scales a parameter by its logarithm."""
         neither = torch.zeros_like(self.low, dtype=torch.bool)
         ours, theirs = (neither if domain.logarithmic is None else domain.logarithmic for domain in (self, other))

@@ -29,7 +29,7 @@ class Fingerprint(NamedTuple):
     values: Tensor
 
     @staticmethod
-    def take(model: Model, sampler: Sampler, budget: Budget) -> "Fingerprint":
+    def take(model: Model, sampler: Sampler, budget: Budget) -> Fingerprint:
         space, count = model.space, designs_for(model.calls)
         x, parameters = space.from_unit(sampler.uniform(space.size, count)), sampler.draw(count)
         request = Request(x, parameters, None, budget.evaluations.new_zeros(1), budget)

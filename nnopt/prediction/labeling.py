@@ -44,7 +44,7 @@ class Labeler:
     seed: int
     reporter: Reporter
 
-    def within(self, stage: Budget) -> "Labeler":
+    def within(self, stage: Budget) -> Labeler:
         return replace(self, budget=stage)
 
     @property
@@ -100,7 +100,7 @@ class Labeler:
         return self.run(parameters, until, job, start)
 
     def predict(self, parameters: Tensor, until: float, proposer: Proposer, refine: bool) -> Labels:
-        return self.run(parameters, until, lambda count, calls: answering(proposer, refine, started=False))
+        return self.run(parameters, until, lambda count, calls: answering(self.model, proposer, refine, started=False))
 
     def verify(self, parameters: Tensor, x: Tensor, until: float) -> Labels:
         """Evaluates designs that are given."""

@@ -27,13 +27,13 @@ class Labels(NamedTuple):
     def size(self) -> int:
         return len(self.key)
 
-    def where(self, mask: Tensor) -> "Labels":
+    def where(self, mask: Tensor) -> Labels:
         return columns(self, mask.nonzero()[:, 0])
 
-    def part(self, rows: slice) -> "Labels":
+    def part(self, rows: slice) -> Labels:
         return Labels(*(field[..., rows] for field in self))
 
-    def joined(self, other: "Labels") -> "Labels":
+    def joined(self, other: Labels) -> Labels:
         return Labels(*(torch.cat(pair, -1) for pair in zip(self, other)))
 
     def magnitudes(self) -> Tensor:

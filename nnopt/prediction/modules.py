@@ -44,7 +44,7 @@ class Body:
     learning: bool = False
 
     @staticmethod
-    def built(build: Build, inputs: int, outputs: int, seed: int, device: torch.device) -> "Body":
+    def built(build: Build, inputs: int, outputs: int, seed: int, device: torch.device) -> Body:
         with seeded(seed, device):
             body = Body.of(build(inputs, outputs), inputs, seed, device)
         if body.outputs != outputs:
@@ -54,7 +54,7 @@ class Body:
         return body
 
     @staticmethod
-    def of(module: Any, inputs: int, seed: int, device: torch.device) -> "Body":
+    def of(module: Any, inputs: int, seed: int, device: torch.device) -> Body:
         """Calls the module once, which shows its outputs, and gives a lazy one its weights."""
         if not isinstance(module, nn.Module):
             raise TypeError(f"a network must be an nn.Module, got {module!r:.80}")
@@ -82,12 +82,12 @@ class Body:
     def weights(self) -> list[Tensor]:
         return [weight for weight in self.module.parameters() if weight.requires_grad and weight.numel()]
 
-    def to(self, device: torch.device) -> "Body":
+    def to(self, device: torch.device) -> Body:
         """A copy."""
         module = copy.deepcopy(self.module).to(device)
         return replace(self, module=module, gain=self.gain.to(device), offset=self.offset.to(device))
 
-    def after(self, gain: Tensor, offset: Tensor) -> "Body":
+    def after(self, gain: Tensor, offset: Tensor) -> Body:
         """A copy that first maps its inputs by gain × input + offset."""
         return replace(self.to(gain.device), gain=self.gain * gain, offset=self.gain * offset + self.offset)
 
@@ -100,7 +100,7 @@ class Body:
         return {f"body.{name}": t for name, t in own.items()} | {f"module.{name}": t for name, t in state.items()}
 
     @staticmethod
-    def load(build: Build, tensors: dict[str, Tensor]) -> "Body":
+    def load(build: Build, tensors: dict[str, Tensor]) -> Body:
         gain, offset, sample, seed = (tensors[f"body.{name}"] for name in ("gain", "offset", "sample", "seed"))
         body = Body.built(build, len(gain), len(sample), int(seed), gain.device)
         state = {name.removeprefix("module."): t for name, t in tensors.items() if name.startswith("module.")}

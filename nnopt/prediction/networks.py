@@ -91,7 +91,7 @@ class Network:
         """Its weights, with each layer's weight and bias together."""
         return [*self.layers, *((weight,) for weight in (self.body.weights if self.body else ()))]
 
-    def learning(self) -> "Network":
+    def learning(self) -> Network:
         """The same weights, followed by autograd."""
         layers = [(weight.detach().requires_grad_(), bias.detach().requires_grad_()) for weight, bias in self.layers]
         return replace(self, layers=layers, body=self.body and replace(self.body, learning=True))
@@ -104,7 +104,7 @@ class Network:
         """These weights in place of its own, all at once, so that Ctrl-C cannot leave a mix."""
         self.layers[:] = layers
 
-    def to(self, device: torch.device) -> "Network":
+    def to(self, device: torch.device) -> Network:
         return Network(
             self.domain.to(device),
             [(weight.to(device), bias.to(device)) for weight, bias in self.layers],
@@ -113,7 +113,7 @@ class Network:
             self.body and self.body.to(device),
         )
 
-    def on(self, domain: Domain) -> "Network":
+    def on(self, domain: Domain) -> Network:
         """A copy that is the same function of the parameters, written in another range's scaling.
 
         A parameter that is `scaled_otherwise` there has its old range laid over the new one instead.
@@ -142,7 +142,7 @@ class Network:
         return tensors | (self.body.tensors() if self.body else {})
 
     @staticmethod
-    def load(tensors: dict[str, Tensor], number: int, activations: Sequence[str], body: Body | None) -> "Network":
+    def load(tensors: dict[str, Tensor], number: int, activations: Sequence[str], body: Body | None) -> Network:
         names = (f"network{number}.layer{index}" for index in range(len(activations) + 1))
         matrices = [tensors[name] for name in names if name in tensors]
         layers = [(matrix[:, :-1].contiguous(), matrix[:, -1:].contiguous()) for matrix in matrices]

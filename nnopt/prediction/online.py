@@ -45,12 +45,12 @@ HOPEFUL = 0.5  # a second basin is tried if its candidate is within this share o
 def predicted(
     model: Model, proposer: Proposer, method: str, batch: Batch, refine: bool, allowance: Allowance, began: float
 ) -> Result:
-    answers = drive(model, batch, allowance, answering(proposer, refine, started=batch.start is not None))
+    answers = drive(model, batch, allowance, answering(model, proposer, refine, started=batch.start is not None))
     extrapolated = (batch.parameters.clamp(proposer.domain.low, proposer.domain.high) != batch.parameters).any(0)
     return assemble(model, batch, answers, method, began, extrapolated)
 
 
-def answering(proposer: Proposer, refine: bool, started: bool) -> Job:
+def answering(model: Model, proposer: Proposer, refine: bool, started: bool) -> Job:
     """If the instances are `started`, their starts compete with the candidates."""
 
     def begin(search: Search, probe: Probe | None) -> Steps[None]:
@@ -61,7 +61,13 @@ def answering(proposer: Proposer, refine: bool, started: bool) -> Job:
             query.correct_at_once()
         return query.finish()
 
-    return Job(begin, proposer.shortlist, derivatives=refine)
+    curved = _is_curved(model)
+    return Job(begin, proposer.shortlist, derivatives=refine or curved, dense=False)
+
+
+def _is_curved(model: Model) -> bool:
+    """Whether it takes Newton's method to meet the limits. Its steps then improve the objective at no more cost."""
+    return model.facts.limits.equalities > 0 and model.facts.derivatives == 2 and len(model.space.free) > 0
 
 
 class _Starts(NamedTuple):
@@ -84,7 +90,14 @@ class Query:
         self.x, scores, self._retreats, self._multipliers = proposer.candidates(
             search.space, self.inside, search.referee.tiled(count), count
         )
-        if search.costly and count > 1 and scores is not None:
+        self._curved = _is_curved(search.model)
+        self._multipliers = self._multipliers if search.facts.derivatives == 2 else None
+        # With no choice to make and nothing to cut it short, the corrector's first look is all that a candidate needs.
+        unlimited = math.isinf(search.remaining) and not search.budget.timed
+        if refine and self._multipliers and count == 1 and unlimited and not started:
+            self.found = search.limits.judge(self.x.new_full((search.limits.size, search.instances), math.nan))
+            search.incumbent.offer(self.x, None, self.found, search.instances)
+        elif search.costly and count > 1 and scores is not None:
             self.found = self._evaluate_likely(scores)
         else:
             self.found = search.evaluate_codes(self.x)
@@ -156,13 +169,6 @@ class Query:
             yield from repair.gauss_newton(search, x, owner)
         if self._multipliers and not best.feasible.all():
             yield from self._descend()
-
-    @property
-    def _curved(self) -> bool:
-        """Whether it takes Newton's method to meet the limits. Its steps then improve the objective at no more cost."""
-        return (
-            self.search.limits.equalities > 0 and self.search.facts.derivatives == 2 and len(self.search.space.free) > 0
-        )
 
     @cached_property
     def _starts(self) -> _Starts:

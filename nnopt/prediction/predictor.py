@@ -71,7 +71,7 @@ class Predictor:
             result = predicted(model, saved.proposer, saved.method, batch, refine, allowance, began)
         return carrying_gradients(result, parameters)
 
-    def compile(self) -> "Predictor":
+    def compile(self) -> Predictor:
         """A predictor that answers one query at a time in native code, on the CPU, and never calls the model again.
 
         It runs on a snapshot of the model, which is checked against the model now. Compile again if that changes.
@@ -111,7 +111,7 @@ class Predictor:
         device: str | torch.device = "cpu",
         *,
         network: Build | None = None,
-    ) -> "Predictor":
+    ) -> Predictor:
         """Refuses a file that is damaged, is of a newer format, or was trained for another problem.
 
         A file holds no code, so a network of your own needs its build(inputs, outputs) -> nn.Module as `network`.

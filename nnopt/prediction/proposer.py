@@ -56,7 +56,7 @@ class Proposer(Protocol):
 
     def state(self) -> State: ...
 
-    def to(self, device: torch.device) -> "Proposer": ...
+    def to(self, device: torch.device) -> Proposer: ...
 
 
 @dataclass(frozen=True)
@@ -88,5 +88,5 @@ class Plain:
     def state(self) -> State:
         return {"kind": "plain", "activations": (), "heads": self.heads}, self.network.tensors(0)
 
-    def to(self, device: torch.device) -> "Plain":
+    def to(self, device: torch.device) -> Plain:
         return replace(self, network=self.network.to(device))

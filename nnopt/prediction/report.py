@@ -57,7 +57,7 @@ class Report:
         return {name: value for name, value in fields.items() if name not in ("outage", "details")}
 
     @staticmethod
-    def from_dict(fields: dict[str, Any]) -> "Report":
+    def from_dict(fields: dict[str, Any]) -> Report:
         return replace(Report(**fields), raw=Quality(**fields["raw"]), refined=Quality(**fields["refined"]))
 
     def __str__(self) -> str:

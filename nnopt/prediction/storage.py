@@ -34,7 +34,7 @@ class Saved(NamedTuple):
     method: str
     report: Report
 
-    def on_host(self, problem: Problem) -> "Saved":
+    def on_host(self, problem: Problem) -> Saved:
         device, old = torch.device("cpu"), self.facts
         limits = Limits(problem, old.limits.outputs, device).calibrated(old.limits.typical.cpu(), old.limits.spread)
         facts = replace(old, limits=limits, slopes=None if old.slopes is None else old.slopes.cpu())
@@ -53,6 +53,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "outputs": facts.limits.outputs,
         "spread": facts.limits.spread,
         "traits": {"order": facts.derivatives, "footprint": facts.footprint, "separable": facts.separable},
+        "smooth": facts.smooth,
         "settings": settings,
         "method": saved.method,
         "report": saved.report.to_dict(),
@@ -71,7 +72,7 @@ def read(path: str | os.PathLike[str], problem: Problem, device: torch.device, b
     outputs, traits = {name: tuple(shape) for name, shape in about["outputs"].items()}, about["traits"]
     limits = Limits(problem, outputs, device).calibrated(tensors["typical"], about["spread"])
     facts = Facts(limits, traits["order"], traits["footprint"], traits["separable"], tensors.get("slopes"))
-    facts = fingerprint.check_values(problem, device, facts, str(path))
+    facts = fingerprint.check_values(problem, device, replace(facts, smooth=about.get("smooth", False)), str(path))
     if "body.sample" in tensors and build is None:
         raise ValueError(
             f"{path} was trained by {about['method']} with a network of your own, whose code is not in the file. "

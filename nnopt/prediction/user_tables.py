@@ -27,7 +27,7 @@ class Table(NamedTuple):
     parameters: Tensor  # (P, n), all distinct
     optima: Tensor | None  # (D, n)
 
-    def rows(self, at: Tensor) -> "Table":
+    def rows(self, at: Tensor) -> Table:
         return Table(self.parameters[:, at], None if self.optima is None else self.optima[:, at])
 
 

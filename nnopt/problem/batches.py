@@ -1,13 +1,9 @@
 """Small operations on batches, whose last axis counts the designs."""
 
-from typing import TypeVar
-
 import torch
 from torch import Tensor
 
 from nnopt.problem.checks import Array
-
-Fields = TypeVar("Fields", bound=tuple[Tensor, ...])
 
 
 def take(batch: Tensor, at: Tensor) -> Tensor:
@@ -15,16 +11,16 @@ def take(batch: Tensor, at: Tensor) -> Tensor:
     return batch.gather(-1, at.expand(*batch.shape[:-1], -1))
 
 
-def columns(fields: Fields, at: Tensor) -> Fields:
+def columns[Fields: tuple[Tensor, ...]](fields: Fields, at: Tensor) -> Fields:
     """`take` on every field of a named tuple."""
     return type(fields)(*(take(field, at) for field in fields))
 
 
-def patched(fields: Fields, at: Tensor, part: Fields) -> Fields:
+def patched[Fields: tuple[Tensor, ...]](fields: Fields, at: Tensor, part: Fields) -> Fields:
     return type(fields)(*(field.index_copy(-1, at, new) for field, new in zip(fields, part)))
 
 
-def either(condition: Tensor, yes: Fields, no: Fields) -> Fields:
+def either[Fields: tuple[Tensor, ...]](condition: Tensor, yes: Fields, no: Fields) -> Fields:
     return type(yes)(*(torch.where(condition, a, b) for a, b in zip(yes, no)))
 
 
@@ -65,4 +61,4 @@ def best_first(x: Tensor, key: Tensor) -> Tensor:
 
 
 def on_host(values: Tensor) -> Array:
-    return values.cpu().numpy()
+    return values.detach().cpu().numpy()

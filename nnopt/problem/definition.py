@@ -102,7 +102,7 @@ class Problem:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_memory": (None, [])}
 
-    def run_by(self, simulator: Simulator) -> "Problem":
+    def run_by(self, simulator: Simulator) -> Problem:
         """A copy whose simulator has the same function, but other settings, such as its workers."""
         problem = copy.copy(self)
         problem.model = simulator

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nnopt.problem.batches import with_rows
 from nnopt.problem.checks import unknown
 from nnopt.problem.definition import End, Problem
 from nnopt.problem.ranking import WORST_VIOLATION, Evaluation, charged, key_of
@@ -91,7 +92,7 @@ class Limits:
         )
         self._calibrate(column([1.0] * self.size)[:, 0], 1.0)
 
-    def calibrated(self, typical: Tensor, spread: float) -> "Limits":
+    def calibrated(self, typical: Tensor, spread: float) -> Limits:
         """A copy that knows the typical magnitude of each value (V,), and how much the objective varies."""
         limits = copy.copy(self)
         limits._calibrate(typical, spread)
@@ -269,6 +270,17 @@ class Limits:
         """Roughly the objective that each design will have once it is repaired; infinity if it is undefined."""
         objective = torch.addcmul(found.objective, found.objective.abs(), self.shortfall(found), value=REPAIR_COST)
         return objective.nan_to_num(nan=math.inf, posinf=math.inf, neginf=math.inf)
+
+    def complementary(self, values: Tensor, multipliers: Tensor, magnitudes: Tensor) -> tuple[Tensor, Tensor]:
+        """An optimum's multipliers and slacks, with the one of each pair set to 0 that an interior point only nears.
+
+        `magnitudes` are the objective's. Rows beyond the problem's own limits count as binding.
+        """
+        found, rows = self.judge(values), len(multipliers)
+        slack = with_rows((-found.residuals).clamp(min=0) * ~self.equality, rows)
+        size = with_rows(found.scale + self.typical[self.value_rows, None], rows)
+        idle = multipliers.abs() * size.square() < slack * magnitudes
+        return multipliers * ~idle, slack * idle
 
     def first_mismatch(self, values: Tensor, again: Tensor, tolerance: float) -> str | None:
         """In words, where two evaluations of the same designs differ."""

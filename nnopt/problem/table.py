@@ -72,7 +72,7 @@ def read_cells(cells: Any, column: str, locate: Callable[[int], str]) -> Array:
     def number(cell: Any) -> float:
         try:
             return float(cell)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             return math.nan
 
     numbers = np.fromiter(map(number, cells), np.float64, len(cells))

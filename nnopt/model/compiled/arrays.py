@@ -42,7 +42,7 @@ def _reduced(
     result: Array = lines.min(1, initial=0)
     g.reserve(int((known := result >= 0).sum()) * lines.shape[1])
     result[known] = [reduction(g, line) for line in lines[known].tolist()]
-    return np.expand_dims(result.reshape(shape), axes) if keepdim else result.reshape(shape)
+    return np.expand_dims(result.reshape(shape), tuple(axes)) if keepdim else result.reshape(shape)
 
 
 def _folded(rule: Rule, empty: int = ZERO) -> Reduction:

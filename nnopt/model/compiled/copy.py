@@ -89,7 +89,7 @@ class Posed(NamedTuple):
         return elements[self.free] if self.kinks is None else np.vstack([elements[self.free], self.kinks(elements)])
 
 
-def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, limit: int) -> "Copy":
+def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, limit: int) -> Copy:
     """Equal problems share one, so that stating a problem again costs no new derivatives."""
     elements, ranges = dict[int, int](), list[Range]()
     for name, variable in space.variables.items():

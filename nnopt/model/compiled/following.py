@@ -23,7 +23,7 @@ class Followed:
         return _Playing.apply(inputs, self)  # type: ignore[no-any-return, no-untyped-call]
 
     @cached_property
-    def backward(self) -> "Followed":
+    def backward(self) -> Followed:
         """From the inputs above the outputs' gradients, to the inputs' gradients."""
         graph, unused = self._graph, len(self._graph.nodes)
         seeds = [graph.input(unused + i) for i in range(len(self._outputs))]

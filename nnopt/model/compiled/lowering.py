@@ -54,7 +54,7 @@ def lower(recording: Recording, inputs: dict[str, Tensor], limit: int, spare: Co
     return Trace(lowering.graph, named)
 
 
-def _play(step: Step, tensors: list[Tensor], lowering: "_Lowering", guard: Guard) -> Any:
+def _play(step: Step, tensors: list[Tensor], lowering: _Lowering, guard: Guard) -> Any:
     function, name = step.function, function_name(step.function)
     arguments = [thawed(argument, tensors) for argument in step.arguments]
     keywords = {key: thawed(value, tensors) for key, value in step.keywords}

@@ -8,7 +8,7 @@ from nnopt.model.simulator.simulation import Simulation
 
 
 class SimulatorModel:
-    needs_autograd, route = False, Route()
+    needs_autograd, may_need_autograd, route = False, False, Route()
 
     def __init__(self, simulation: Simulation, facts: Facts) -> None:
         self.problem, self.device, self.calls = simulation.problem, simulation.device, simulation.calls

@@ -40,7 +40,7 @@ class Workers:
 
     def run(
         self, calls: Sequence[Arguments], finish: Finish, halted: Callable[[int], bool], timed: bool
-    ) -> Generator[int, None, None]:
+    ) -> Generator[int]:
         """Makes the calls, and yields each position in turn once it has ended or been dropped.
 
         A call is dropped if it is `halted` before it begins. One that has begun is always waited for.
@@ -60,7 +60,7 @@ class Workers:
 
     def _spread(
         self, calls: Sequence[Arguments], finish: Finish, halted: Callable[[int], bool], timed: bool
-    ) -> Generator[int, None, None]:
+    ) -> Generator[int]:
         # Dask cancels even a call that is running, which would lose it. So calls are held back here where they can be.
         width = self.width()
         room = len(calls) if width is None else width * (1 if timed or not self.simulator.executor else 1 + BACKLOG)

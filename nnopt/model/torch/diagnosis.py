@@ -90,7 +90,7 @@ def inspect_derivatives(functions: Tensor, leaf: Tensor) -> tuple[int, bool]:
         dual = weights.clone().requires_grad_()
         (gradient,) = torch.autograd.grad(functions, leaf, dual, create_graph=True, materialize_grads=True)
         slopes, products = pull_back(gradient, [dual, leaf], torch.stack([torch.ones_like(leaf), direction]))
-    except (RuntimeError, TypeError):  # such as torch.cdist, or a backward pass written in NumPy
+    except RuntimeError, TypeError:  # such as torch.cdist, or a backward pass written in NumPy
         return 1, False
     # A backward pass that leaves PyTorch without complaint loses its part of the slopes.
     forward, backward = slopes[1] * weights, gradient.detach() * direction

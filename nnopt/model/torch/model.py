@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ from nnopt.problem.batches import columns, finite
 from nnopt.problem.devices import PIECE
 from nnopt.problem.verdict import in_question, terms_of, undecided
 
-T = TypeVar("T")
 PRODUCTS = 8  # operations for each element that a model produces, beyond which most are in products of matrices
 
 
@@ -39,6 +38,10 @@ class TorchModel:
     @property
     def needs_autograd(self) -> bool:
         return self._known is not None and self._known.copy is None
+
+    @property
+    def may_need_autograd(self) -> bool:
+        return self._known is None or self._known.copy is None
 
     @property
     def program_limits(self) -> int:
@@ -83,7 +86,7 @@ class TorchModel:
         self._path = "compiled" if compiled else self._path
         return compiled
 
-    def snapshot(self, if_faster: bool = False) -> "TorchModel | None":
+    def snapshot(self, if_faster: bool = False) -> TorchModel | None:
         copy, limits = self._known and self._known.copy, self.facts.limits
         if not copy or not copy.whole or (if_faster and copy.values.tape.cost > PRODUCTS * self.facts.footprint):
             return None
@@ -100,7 +103,7 @@ class TorchModel:
     def vouch(self, request: Request) -> None:
         """Every value has come from the function itself."""
 
-    def _from_copy(self, part: Callable[[Copy], T]) -> T | None:
+    def _from_copy[T](self, part: Callable[[Copy], T]) -> T | None:
         if self._known and self._known.copy:
             try:
                 return part(self._known.copy)

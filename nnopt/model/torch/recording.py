@@ -130,7 +130,7 @@ class Recorder(Guard):
         else:
             try:
                 array = (tensor if tensor.layout is torch.strided else tensor.to_dense()).numpy(force=True)
-            except (TypeError, RuntimeError):
+            except TypeError, RuntimeError:
                 self.obstacle = "a tensor that has no plain values, as in torch.func"
             else:
                 self._steps.append((torch.from_numpy, ((_array, array.tobytes(), array.dtype.str, array.shape),)))

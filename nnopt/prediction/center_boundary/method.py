@@ -75,7 +75,7 @@ class CenterBoundary:
     def _activations(self) -> tuple[str, ...]:
         return (self.activations,) * len(self.layers) if isinstance(self.activations, str) else self.activations
 
-    def prepared(self, init: Proposer | None, samples: int | None) -> "CenterBoundary":
+    def prepared(self, init: Proposer | None, samples: int | None) -> CenterBoundary:
         if init is not None:
             if not isinstance(init, CenterAndBoundary):
                 raise ValueError("init was trained by another method, so CenterBoundary cannot continue it")
@@ -87,7 +87,7 @@ class CenterBoundary:
         return replace(self, samples=samples or self.samples)
 
     @torch.no_grad()
-    def fit(self, training: Training) -> "CenterAndBoundary":
+    def fit(self, training: Training) -> CenterAndBoundary:
         sizes = [training.inputs, *self.layers, training.size]
         if (weights := sum((a + 1) * b for a, b in itertools.pairwise(sizes))) > MAX_WEIGHTS:
             raise ValueError(f"CenterBoundary fits at most {MAX_WEIGHTS:,} weights, got {weights:,}; use MultiHead()")
@@ -178,7 +178,7 @@ class CenterAndBoundary:
     def center_share(self, space: Space) -> float:
         return float(space.off_bounds(self.stored[-space.size :]).double().mean())
 
-    def storing(self, labels: Labels) -> "CenterAndBoundary":
+    def storing(self, labels: Labels) -> CenterAndBoundary:
         """With these optima too."""
         return replace(self, stored=torch.cat([self.stored, torch.cat([labels.parameters, labels.x])], 1))
 
@@ -187,5 +187,5 @@ class CenterAndBoundary:
         settings = {"kind": "center_boundary", "activations": self.networks[0].activations, "heads": self.heads}
         return settings, tensors | {"stored": self.stored}
 
-    def to(self, device: torch.device) -> "CenterAndBoundary":
+    def to(self, device: torch.device) -> CenterAndBoundary:
         return CenterAndBoundary([network.to(device) for network in self.networks], self.stored.to(device))

@@ -99,14 +99,14 @@ class Heads:
             unit = torch.addcmul(unit[:, None], outputs[size : 2 * size, None], EXPORTED_RETREATS).flatten(1, 2)
         return self.designs(space, unit.flatten(1), parameters.repeat(1, unit.shape[1])), unit.shape[1]
 
-    def only(self, heads: Tensor) -> "Heads":
+    def only(self, heads: Tensor) -> Heads:
         """With these heads, in this order."""
         *layers, last = self.network.layers
         weight, bias = (part.unflatten(0, (-1, self.heads))[:, heads].flatten(0, 1) for part in last)
         network = replace(self.network, layers=[*layers, (weight, bias)])
         return replace(self, network=network, heads=len(heads), shortlist=len(heads))
 
-    def with_prices(self, prices: Prices | None, fit: Tensor | None = None) -> "Heads":
+    def with_prices(self, prices: Prices | None, fit: Tensor | None = None) -> Heads:
         """In place of any that it has. `fit` (rows, H, features + 1) gives their weights and biases."""
         *layers, last = self.network.layers
         matrix = torch.cat(last, 1).unflatten(0, (-1, self.heads))
@@ -124,12 +124,12 @@ class Heads:
         return settings, tensors
 
     @staticmethod
-    def load(network: Network, settings: dict[str, Any], tensors: dict[str, Tensor]) -> "Heads":
+    def load(network: Network, settings: dict[str, Any], tensors: dict[str, Tensor]) -> Heads:
         heads, shortlist, retreats = settings["heads"], settings["shortlist"], settings["retreats"]
         prices = Prices(tensors["priced"], settings["program_limits"]) if "priced" in tensors else None
         return Heads(network, heads, shortlist, retreats, settings["precision"], tensors.get("plane"), prices)
 
-    def to(self, device: torch.device) -> "Heads":
+    def to(self, device: torch.device) -> Heads:
         plane = None if self.plane is None else self.plane.to(device)
         prices = self.prices and self.prices._replace(rows=self.prices.rows.to(device))
         return replace(self, network=self.network.to(device), plane=plane, prices=prices)

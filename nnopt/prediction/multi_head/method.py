@@ -75,7 +75,7 @@ class MultiHead:
         if self.network is not None and self.layers is not None:
             raise ValueError("give layers or network, not both: your network takes the place of the hidden layers")
 
-    def prepared(self, init: Proposer | None, samples: int | None) -> "MultiHead":
+    def prepared(self, init: Proposer | None, samples: int | None) -> MultiHead:
         if init is not None:
             if not isinstance(init, Heads):
                 raise ValueError("init was trained by another method, so MultiHead cannot continue it")

@@ -74,7 +74,7 @@ def solve_warm(training: Training, parameters: Tensor, heads: Heads, known: Labe
             yield from descend(search, rivals, owner, COLD, rivals=False)
 
     designs = heads.shortlist if known is None else max(heads.shortlist, NEIGHBORS + RANDOM_STARTS)
-    job = Job(lambda search, probe: steps(search, Query(search, heads, refine=True)), designs, derivatives=True)
+    job = Job(lambda search, probe: steps(search, Query(search, heads, refine=True)), designs, True, dense=False)
     return training.labeler.run(parameters, 1, lambda count, calls: job)
 
 

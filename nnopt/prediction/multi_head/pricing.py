@@ -9,7 +9,6 @@ from torch import Tensor
 
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.multi_head.heads import Heads, Prices
-from nnopt.problem.batches import with_rows
 from nnopt.problem.limits import Limits
 from nnopt.problem.space import Space
 
@@ -34,11 +33,8 @@ def priced(heads: Heads, space: Space, limits: Limits, labels: Labels) -> Heads:
 
 def _targets(limits: Limits, labels: Labels) -> tuple[Tensor, Tensor]:
     """The rows that ever bind, and y − c·s for each, where c gives both parts the same mean."""
-    found, y = limits.judge(labels.values), labels.multipliers
-    slack = with_rows((-found.residuals).clamp(min=0) * ~limits.equality, len(y))
-    size = with_rows(found.scale + limits.typical[limits.value_rows, None], len(y))
-    binds = y.abs() * size.square() >= slack * labels.magnitudes()
-    y, slack, count = y * binds, slack * ~binds, binds.sum(1, keepdim=True)
+    y, slack = limits.complementary(labels.values, labels.multipliers, labels.magnitudes())
+    count = (slack == 0).sum(1, keepdim=True)
     weight = (y.sum(1, keepdim=True) / count) / (slack.sum(1, keepdim=True) / (labels.size - count))
     rows = count[:, 0].nonzero()[:, 0]
     return rows, (y - weight.nan_to_num(nan=0.0, posinf=0.0) * slack)[rows]

@@ -22,7 +22,7 @@ class Key(NamedTuple):
     x: Places
     outputs: Places
     objective: int
-    whole: Callable[["Answer"], Result]
+    whole: Callable[[Answer], Result]
 
 
 class Answer(Result):

@@ -4,7 +4,6 @@ One query goes to the `Machine`. What that cannot settle, and any batch, is answ
 """
 
 import math
-import threading
 import time
 from dataclasses import replace
 from functools import partial
@@ -26,12 +25,11 @@ from nnopt.model.interface import Model, Request
 from nnopt.model.probing import noise
 from nnopt.prediction.online import predicted
 from nnopt.prediction.real_time.answer import Answer, Key
-from nnopt.prediction.real_time.kernels import CALLS, EVALUATIONS, EXTRAPOLATED, FEASIBLE, OPTIMAL, STARTED
+from nnopt.prediction.real_time.kernels import EVALUATIONS, EXTRAPOLATED, FEASIBLE, OPTIMAL
 from nnopt.prediction.real_time.machine import MOST_CALLS, Machine
 from nnopt.prediction.storage import Saved
-from nnopt.problem.batches import with_rows
+from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
-from nnopt.problem.variables import Real
 
 CPU = torch.device("cpu")
 CHECKED = 64  # random cases, at whose answers the model must agree with its snapshot
@@ -41,7 +39,7 @@ UNLIMITED = Allowance()
 class Compiled:
     def __init__(self, problem: Problem, saved: Saved) -> None:
         """`saved` is on the CPU."""
-        self._problem, self._saved, self._lock = problem, saved, threading.Lock()
+        self._problem, self._saved = problem, saved
         (space, parameter_space), proposer, limits = problem.spaces(CPU), saved.proposer, saved.facts.limits
         cases = torch.lerp(proposer.domain.low, proposer.domain.high, noise((parameter_space.size, CHECKED), 0, CPU))
         cases = cases.where(~parameter_space.discrete, cases.round())
@@ -53,7 +51,8 @@ class Compiled:
             # The kernels take no steps in discrete variables.
             if not space.any_discrete:
                 self._machine = machine = Machine(model, compiled.copy, compiled.posed, proposer)
-                rows = torch.from_numpy(np.stack([self._run(machine, case) for case in cases.T.numpy()], 1))
+                answers = [machine.answer(parameter_space.decode(case)) for case in cases.T]
+                rows = torch.from_numpy(np.array(answers).T.copy())
                 x, claimed = rows[machine.x], rows[FEASIBLE] > 0
                 self._key = Key(
                     {name: _place(machine.x, space.slices[name], kind.shape) for name, kind in space.variables.items()},
@@ -64,21 +63,11 @@ class Compiled:
             self._check(model, x, cases, claimed if self._machine else None)
         # Outside the trained range, another basin may be best, and a kink's factor may change its sign.
         self._extrapolates = proposer.heads == 1 and compiled.posed.kinks is None
-        self._places = [
-            (name, parameter_space.slices[name], kind, type(kind) is Real and not kind.shape)
-            for name, kind in problem.parameters.items()
-        ]
         # The least that the slower path takes here. It is not begun with less time left.
         first = dict(parameter_space.decode(cases[:, 0]))
         self._overhead = min(
             self._slowly(first, True, None, UNLIMITED, 0, time.perf_counter()).seconds for _ in range(2)
         )
-
-    def _run(self, machine: Machine, parameters: Any) -> Any:
-        machine.parameters[:], machine.terms[CALLS] = parameters, MOST_CALLS
-        machine.propose()
-        machine.settle()
-        return machine.answer.copy()
 
     def _check(self, model: Model, x: torch.Tensor, cases: torch.Tensor, claimed: torch.Tensor | None) -> None:
         batch = Batch(cases, x, torch.zeros(CHECKED, dtype=torch.int64, device=CPU))
@@ -94,27 +83,18 @@ class Compiled:
     def predict(
         self, parameters: Any, refine: bool, start: Any, allowance: Allowance, seed: Any, began: float
     ) -> Result:
-        machine, spent = self._machine, 0
-        # Half of a budget is kept for the slower path.
-        calls = (
-            min(MOST_CALLS, allowance.calls / 2 // (self._saved.proposer.shortlist + 1))
-            if allowance.calls < math.inf
-            else MOST_CALLS
-        )
-        if machine and calls and type(seed) is int and seed >= 0:
-            with self._lock:
-                if ready := self._read(machine, parameters) and self._read_start(machine, start):
-                    machine.terms[CALLS] = calls
-                    machine.propose()
-                    machine.settle()
-                    row = machine.answer.copy()
-            if ready and (outside := row[EXTRAPOLATED]) == outside:
-                now = time.perf_counter()
-                if row[OPTIMAL] and row[FEASIBLE] and (self._extrapolates or not outside):
-                    return Answer(self._key, row, Status.CONVERGED, now - began)
-                if now + self._overhead > allowance.deadline:
-                    return Answer(self._key, row, Status.DEADLINE, now - began)
-                spent = int(row[EVALUATIONS])
+        machine, spent, calls = self._machine, 0, float(MOST_CALLS)
+        if allowance.calls < math.inf:  # half of which is kept for the slower path
+            calls = min(calls, allowance.calls / 2 // (self._saved.proposer.shortlist + 1))
+        first = self._start_row(machine, start) if machine and start is not None else None
+        plain = calls and type(seed) is int and seed >= 0 and (start is None or first is not None)
+        if machine and plain and (row := machine.answer(parameters, first, calls)) is not None:
+            now = time.perf_counter()
+            if row[OPTIMAL] and row[FEASIBLE] and (self._extrapolates or not row[EXTRAPOLATED]):
+                return Answer(self._key, row, Status.CONVERGED, now - began)
+            if now + self._overhead > allowance.deadline:
+                return Answer(self._key, row, Status.DEADLINE, now - began)
+            spent = int(row[EVALUATIONS])
         result = self._slowly(parameters, refine, start, allowance._replace(calls=allowance.calls - spent), seed, began)
         result = replace(result, evaluations=result.evaluations + spent, derivatives=result.derivatives + 2 * spent)
         return carrying_gradients(result, parameters)
@@ -127,39 +107,13 @@ class Compiled:
             assert model
             return predicted(model, self._saved.proposer, self._saved.method, batch, refine, allowance, began)
 
-    def _read(self, machine: Machine, parameters: Any) -> bool:
-        """Whether they are those of one plain query. Anything else gets the slower path, and so its errors."""
-        if type(parameters) is not dict or not parameters.keys() <= self._problem.parameters.keys():
-            return False
-        for name, rows, kind, scalar in self._places:
-            value = parameters.get(name)
-            if scalar and isinstance(value, float):
-                machine.parameters[rows.start] = value
-            elif name not in parameters and kind.nominal is not None:
-                machine.parameters[rows] = kind.nominal
-            elif (
-                value is None
-                or getattr(value, "requires_grad", False)
-                or ((codes := kind.encode(value, f"parameter {name!r}")).ndim and codes.shape != kind.shape)
-            ):
-                return False
-            else:
-                machine.parameters[rows] = codes.ravel()
-        return True
-
-    def _read_start(self, machine: Machine, start: Any) -> bool:
-        machine.terms[STARTED] = start is not None
+    def _start_row(self, machine: Machine, start: Any) -> Array | None:
+        """None for a batch."""
         if isinstance(start, Answer) and start.key is self._key and start.status is Status.CONVERGED:
-            machine.start[:] = start.row
-        elif start is not None:
-            anything = self._problem.spaces(CPU)[1].decode(self._saved.proposer.domain.low[:, 0])
-            batch, rows = read_batch(self._problem, CPU, anything, start, 0), len(machine.start[machine.multipliers])
-            if batch.batched or batch.start is None:
-                return False
-            machine.start[machine.x] = batch.start[:, 0]
-            known = batch.multipliers
-            machine.start[machine.multipliers] = math.nan if known is None else with_rows(known, rows)[:, 0]
-        return True
+            return start.row
+        anything = self._problem.spaces(CPU)[1].decode(self._saved.proposer.domain.low[:, 0])
+        batch = read_batch(self._problem, CPU, anything, start, 0)
+        return None if batch.batched or batch.start is None else machine.row_of(batch.start, batch.multipliers)
 
     def _whole(self, answer: Answer) -> Result:
         """With the fields that few queries read."""

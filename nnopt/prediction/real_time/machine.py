@@ -1,5 +1,7 @@
 """`Machine`: the tables and the memory that the kernels run on, for one predictor and one snapshot of its model."""
 
+import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -18,75 +20,107 @@ from nnopt.nlp.batch import PATIENCE, PREDICTED, WARM, Programs, new_task
 from nnopt.prediction.multi_head.heads import Heads
 from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.real_time import kernels
-from nnopt.prediction.real_time.kernels import MARKS, Candidates, Proposing, Query, Scratch
+from nnopt.prediction.real_time.kernels import (
+    CALLS,
+    EXTRAPOLATED,
+    MARKS,
+    STARTED,
+    Candidates,
+    Proposing,
+    Query,
+    Scratch,
+)
 from nnopt.problem.batches import with_rows
+from nnopt.problem.checks import Array
+from nnopt.problem.limits import Limits
+from nnopt.problem.variables import Real
 from nnopt.problem.verdict import surely_feasible
 
 MOST_CALLS = 60  # of one candidate. A query that needs more is no longer one for a warm start.
 
 
 class Machine:
-    """Write to `parameters`, `terms` and `start`; call `propose` and `settle`; and read the `answer`."""
+    """A *row* has the kernels' marks, and then the slices `x`, `given`, `values` and `multipliers`."""
 
     def __init__(self, model: Model, copy: Copy, posed: Posed, proposer: Proposer) -> None:
-        self._space, self._proposer, limits = model.space, proposer, model.facts.limits
-        size, count, rows = model.space.size, proposer.shortlist, len(posed.structure.equality)
-        low, high = (end[:, 0].numpy() for end in (proposer.domain.low, proposer.domain.high))
-        elements = size + len(low)
-        ends = np.cumsum([MARKS, size, len(low), limits.size, rows]).tolist()
-        self.x, self.given, self.values, self.multipliers = map(slice, ends, ends[1:])  # of a row
-        self.parameters, self.terms, self.start, self.answer = map(np.zeros, (len(low), 2, ends[-1], ends[-1]))
-
-        tapes = _verdict(model, copy, elements) | {"kinks": posed.kinks.tape if posed.kinks else NO_TAPE}
+        limits, size, rows = model.facts.limits, model.space.size, len(posed.structure.equality)
         if isinstance(proposer, Heads) and proposer.prices and proposer.prices.among != rows:
-            self._proposer = proposer = proposer.with_prices(None)  # they were learned without the kinks restated
-        rule = _rule(model, proposer) if isinstance(proposer, Heads) and proposer.network.body is None else {}
-        every = [tape for tape in (tapes | rule).values() if isinstance(tape, Tape)]
-        wide = max(
-            tapes["kinks"].output_count, *(rule["network"].width, rule["scaling"].output_count) if rule else (0,)
-        )
-        lengths = {"elements": elements, "values": limits.size, "slopes": tapes["sloping"].output_count}
-        layout = Layout(Scratch, work=max(tape.slots for tape in every), signal=wide, spare=wide, marks=3, **lengths)
-        self._candidates = Candidates(
-            Layout(Candidates, unit=elements, elements=elements, multipliers=rows), 1 + count // WIDTH
-        )
-        shared = {"count": count, "size": size, "parameters": self.parameters}
-        shared |= {"candidates": self._candidates, "scratch": Scratch(layout, 1)}
+            proposer = proposer.with_prices(None)  # they were learned without the kinks restated
+        self._space, self._proposer, self._lock = model.space, proposer, threading.Lock()
+        self._kinds, slices = model.problem.parameters, model.problem.spaces(model.device)[1].slices
+        self._scalars = {name: slices[name].start for name, kind in self._kinds.items() if type(kind) is Real}
+        self._scalars = {name: place for name, place in self._scalars.items() if not self._kinds[name].shape}
+        self._slices, count = slices, len(proposer.domain.low)
+        ends = np.cumsum([MARKS, size, count, limits.size, rows]).tolist()
+        self.x, self.given, self.values, self.multipliers = map(slice, ends, ends[1:])
+        self._parameters, self._terms, self._start, self._answer = map(np.zeros, (count, 2, ends[-1], ends[-1]))
 
-        self.propose: Callable[[], None] = self._propose_in_torch
+        tapes = _verdict(model, copy, size + count) | {"kinks": posed.kinks.tape if posed.kinks else NO_TAPE}
+        rule = _rule(model, proposer) if isinstance(proposer, Heads) and proposer.network.body is None else {}
+        layout = Layout(Candidates, unit=size + count, elements=size + count, multipliers=rows)
+        self._candidates = Candidates(layout, 1 + proposer.shortlist // WIDTH)
+        shared = {"count": proposer.shortlist, "size": size, "parameters": self._parameters}
+        shared |= {"candidates": self._candidates, "scratch": _scratch(tapes, rule)}
+        self._propose: Callable[[], None] = self._propose_in_torch
         if rule:
-            self.propose = kernels.propose.bound(Proposing(limits=rows, **rule, **shared))
-        programs = Programs(posed.structure, limits.tolerance, limits.spread)
-        corrector, interior = (
-            new_task(programs, posed.structure.ordinary, 1, MOST_CALLS, distance, PATIENCE)[0]
-            for distance in (PREDICTED, WARM)
-        )
+            self._propose = kernels.propose.bound(Proposing(limits=rows, **rule, **shared))
         query = Query(
-            corrector=corrector,
-            interior=interior,
-            interior_numbers=interior.descents.memory.size,
-            interior_memory=interior.descents.memory,
-            free=posed.free,
-            free_count=len(posed.free),
-            others=posed.others,
-            other_count=len(posed.others),
             priced=int(isinstance(proposer, Heads) and proposer.prices is not None),
-            low=low,
-            high=high,
-            terms=self.terms,
-            start=self.start,
-            answer=self.answer,
+            low=proposer.domain.low[:, 0].numpy(),
+            high=proposer.domain.high[:, 0].numpy(),
+            terms=self._terms,
+            start=self._start,
+            answer=self._answer,
+            **_methods(limits, posed),
             **tapes,
             **shared,
         )
-        self.settle = kernels.settle.bound(query)
+        self._settle = kernels.settle.bound(query)
+
+    def answer(self, parameters: Any, start: Array | None = None, calls: float = MOST_CALLS) -> Array | None:
+        """A row; or None unless the parameters are one case's, and sound. Each candidate may make these `calls`."""
+        with self._lock:
+            if not self._read(parameters):
+                return None
+            self._terms[CALLS], self._terms[STARTED] = calls, start is not None
+            if start is not None:
+                self._start[:] = start
+            self._propose()
+            self._settle()
+            return None if math.isnan(self._answer[EXTRAPOLATED]) else self._answer.copy()
+
+    def row_of(self, x: Tensor, multipliers: Tensor | None) -> Array:
+        """For a start."""
+        row = np.full_like(self._start, math.nan)
+        row[self.x] = x[:, 0]
+        if multipliers is not None:
+            row[self.multipliers] = with_rows(multipliers, len(row[self.multipliers]))[:, 0]
+        return row
+
+    def _read(self, parameters: Any) -> bool:
+        if type(parameters) is not dict or not parameters.keys() <= self._kinds.keys():
+            return False
+        for name, kind in self._kinds.items():
+            value = parameters.get(name)
+            if isinstance(value, float) and name in self._scalars:
+                self._parameters[self._scalars[name]] = value
+            elif name not in parameters and kind.nominal is not None:
+                self._parameters[self._slices[name]] = kind.nominal
+            elif value is None or getattr(value, "requires_grad", False):
+                return False
+            else:
+                codes = kind.encode(value, f"parameter {name!r}")
+                if codes.ndim and codes.shape != kind.shape:
+                    return False
+                self._parameters[self._slices[name]] = codes.ravel()
+        return True
 
     def _propose_in_torch(self) -> None:
         """For a network of another kind."""
         proposer, count, parameters = (
             self._proposer,
             self._proposer.shortlist,
-            torch.from_numpy(self.parameters)[:, None],
+            torch.from_numpy(self._parameters)[:, None],
         )
         lanes = torch.arange(len(self._candidates.memory) * WIDTH, device="cpu").clamp(max=count - 1)
         with torch.no_grad():
@@ -97,6 +131,32 @@ class Machine:
         self._candidates.write(
             "elements", torch.cat([torch.cat([x, tiled])[:, lanes], with_rows(prices, rows)]).numpy()
         )
+
+
+def _scratch(tapes: dict[str, Tape], rule: dict[str, Any]) -> Scratch:
+    work = max(part.slots for part in (tapes | rule).values() if isinstance(part, Tape))
+    wide = max(rule["network"].width, rule["scaling"].output_count) if rule else 0
+    wide, valuing = max(wide, tapes["kinks"].output_count), tapes["valuing"]
+    lengths = {"elements": valuing.inputs, "values": valuing.output_count, "slopes": tapes["sloping"].output_count}
+    return Scratch(Layout(Scratch, work=work, signal=wide, spare=wide, marks=3, **lengths), 1)
+
+
+def _methods(limits: Limits, posed: Posed) -> dict[str, Any]:
+    """The part of a `Query` that refines."""
+    programs, form = Programs(posed.structure, limits.tolerance, limits.spread), posed.structure.ordinary
+    corrector, interior = (
+        new_task(programs, form, 1, MOST_CALLS, distance, PATIENCE)[0] for distance in (PREDICTED, WARM)
+    )
+    return {
+        "corrector": corrector,
+        "interior": interior,
+        "interior_numbers": interior.descents.memory.size,
+        "interior_memory": interior.descents.memory,
+        "free": posed.free,
+        "free_count": len(posed.free),
+        "others": posed.others,
+        "other_count": len(posed.others),
+    }
 
 
 def _rule(model: Model, heads: Heads) -> dict[str, Any]:

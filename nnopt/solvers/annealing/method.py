@@ -95,7 +95,7 @@ class Annealing:
             raise ValueError("final_temperature must not be above first_temperature")
 
     @classmethod
-    def published(cls) -> "Annealing":
+    def published(cls) -> Annealing:
         """The textbook form: one chain, T from 100 to 0.01, r = 0.999, one proposal at each temperature."""
         return cls(
             chains=1,

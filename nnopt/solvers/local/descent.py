@@ -49,6 +49,9 @@ def descend(
         outcome = yield from trust_region(search, x, owner, distance, FINE_STEP, found if search.reusable else None)
     key = outcome.key.where(outcome.converged, UNDEFINED)
     search.claims.note_descents(owner, key, outcome.multipliers, outcome.blocked)
+    if distance == PREDICTED:
+        reached = x.index_copy(0, search.space.free, outcome.x).where(outcome.converged, torch.nan)
+        search.claims.note_tests(owner, reached, search.incumbent)
     if search.referee.near_zero:
         yield from mend(search, x.index_copy(0, search.space.free, outcome.x), owner, key)
     return outcome.key.where(outcome.blocked & ~is_feasible(outcome.key), key)

@@ -105,7 +105,7 @@ class _Ends:
                     if programs.stepwise:
                         self._keep_progress()
                     yield metrics
-        except (GeneratorExit, KeyboardInterrupt):
+        except GeneratorExit, KeyboardInterrupt:
             if programs.feed is None:
                 self._keep_progress()
             raise

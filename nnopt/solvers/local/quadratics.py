@@ -38,7 +38,7 @@ class Quadratics(NamedTuple):
     def change(self, step: Tensor) -> Tensor:
         return ((self.gradients + 0.5 * (self.curvatures * step).sum(2)) * step).sum(1)
 
-    def updated(self, step: Tensor, gradients: Tensor, difference: float) -> "Quadratics":
+    def updated(self, step: Tensor, gradients: Tensor, difference: float) -> Quadratics:
         """With the `gradients` that were measured after this step."""
         surprise = gradients - self.gradients - (self.curvatures * step).sum(2)
         along, length = (surprise * step).sum(1), step.square().sum(0).sqrt()

@@ -37,7 +37,7 @@ class Pace(NamedTuple):
     idle: Tensor  # steps since it last made progress
 
     @staticmethod
-    def fresh(like: Tensor, rate: float) -> "Pace":
+    def fresh(like: Tensor, rate: float) -> Pace:
         zero = torch.zeros_like(like[0])
         return Pace(torch.full_like(like, math.nan), zero + math.inf, zero + rate, zero)
 

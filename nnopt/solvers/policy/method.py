@@ -85,7 +85,7 @@ class Policy:
         check_option(self.output, "output", ["clamp", "sigmoid"])
 
     @classmethod
-    def published(cls) -> "Policy":
+    def published(cls) -> Policy:
         """The paper's rule. It gives no sizes; these are ours."""
         return cls(networks=1, steps=2000, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=4096)
 

@@ -19,7 +19,7 @@ class Network(NamedTuple):
     bias: Tensor  # (F, n)
 
     @staticmethod
-    def fresh(inputs: int, hidden: int, bias: Tensor, count: int, random: Streams) -> "Network":
+    def fresh(inputs: int, hidden: int, bias: Tensor, count: int, random: Streams) -> Network:
         """`count` networks for each instance."""
 
         def normal(*shape: int) -> Tensor:
@@ -28,7 +28,7 @@ class Network(NamedTuple):
         outer = normal(len(bias), hidden) * FIRST_INFLUENCE / math.sqrt(max(1, hidden))
         return Network(normal(hidden, inputs) / math.sqrt(inputs), normal(hidden), outer, bias)
 
-    def starting_at(self, outputs: Tensor) -> "Network":
+    def starting_at(self, outputs: Tensor) -> Network:
         """With the first so many networks giving about these outputs (F, N)."""
         return self._replace(bias=torch.cat([outputs, self.bias[:, outputs.shape[1] :]], 1))
 
@@ -36,7 +36,7 @@ class Network(NamedTuple):
         hidden = ((self.inner * state).sum(1) + self.inner_bias).tanh()
         return hidden, (self.outer * hidden).sum(1) + self.bias
 
-    def backpropagate(self, state: Tensor, hidden: Tensor, signal: Tensor) -> "Network":
+    def backpropagate(self, state: Tensor, hidden: Tensor, signal: Tensor) -> Network:
         """One gradient step on a loss whose gradient at the output is `signal`.
 
         The rate, 1 / (1 + |hidden|²), makes the output move by about −signal, whatever the weights and state are.
