@@ -6,7 +6,7 @@ import numpy as np
 
 import nnopt
 from experiments import peers
-from experiments.common import duration, experiment, timed
+from experiments.common import duration, experiment, timed, times
 from experiments.references import as_table, gap, quadratic_optimum, sample, wave_optimum
 from nnopt import catalog
 
@@ -57,6 +57,18 @@ def control(problem, parameters, count, refine):
     return [answer(index, parameters, budget=None if refine else 1) for index in chosen]
 
 
+def against_solving(predictor, parameters):
+    """On the solvable rows: one cold start for each, and the default solver, which also looks for other optima."""
+    ours = timed(lambda: predictor.predict(parameters), 3)[1]
+    solvers = {"× `Local()`": nnopt.Local(), "× default `solve`": None}
+    return {
+        title: times(
+            timed(lambda: nnopt.solve(predictor.problem, solver, parameters=parameters), 3 if solver else 1)[1] / ours
+        )
+        for title, solver in solvers.items()
+    }
+
+
 @experiment("predictors")
 def main(config, size, report):
     rows = []
@@ -90,6 +102,8 @@ def main(config, size, report):
             for refine in (False, True):
                 result, seconds = timed(lambda: predictor.predict(parameters, refine=refine), 3)
                 rows.append(row(type(method).__name__, refine, [result], seconds) | {"training": duration(training)})
+                if isinstance(method, nnopt.MultiHead) and refine:
+                    rows[-1] |= against_solving(predictor, {key: value[solvable] for key, value in parameters.items()})
                 if isinstance(method, nnopt.MultiHead) and not refine:
                     count = math.ceil(result.evaluations.double()[solvable].mean())
         for refine in (False, True):

@@ -11,7 +11,7 @@ import nnopt
 from experiments.common import duration, experiment, timed, times
 from experiments.nonlinear_peers import Peer, reactor_stages
 from experiments.races import grids, references
-from experiments.references import meets_limits
+from experiments.references import as_table, gap, meets_limits, sample
 from nnopt import catalog
 from nnopt.catalog.stirred_tank import MOVE_COST
 
@@ -138,6 +138,30 @@ def race(name, predictor, table, size):
     return row
 
 
+def batch(name, predictor, count):
+    """Of cases from the whole range. A row with no feasible design costs `predict` what it costs the default solver."""
+    problem, cases = predictor.problem, sample(predictor.problem, count)
+    optima = references(problem, as_table(cases))[0]
+    solvable = {key: value[np.isfinite(optima)] for key, value in cases.items()}
+
+    def seconds(work, *arguments, **settings):
+        return timed(lambda: work(*arguments, **settings), 3)[1] / len(next(iter(settings["parameters"].values())))
+
+    cold, refined = (
+        seconds(nnopt.solve, problem, nnopt.Local(), parameters=solvable),
+        seconds(predictor.predict, parameters=solvable),
+    )
+    gaps = gap(predictor.predict(solvable, refine=False), optima[np.isfinite(optima)])
+    return {
+        "batch": f"{count:,} {name}",
+        "solvable": f"{np.isfinite(optima).mean():.1%}",
+        "unrefined: feasible, mean gap": f"{np.isfinite(gaps).mean():.2%}, {gaps[np.isfinite(gaps)].mean():.0e}",
+        "refined": duration(refined),
+        "against cold `Local()`": times(cold / refined),
+        "refined, all rows": duration(seconds(predictor.predict, parameters=cases)),
+    }
+
+
 def steering(predictor, ticks):
     """The closed loop under each controller: its rows and its cost, by name."""
     problem, fast = predictor.problem, predictor.compile()
@@ -185,7 +209,7 @@ def gradients(name, problem, table, size):
     """Of a random sum of the design's elements, along a random direction, beside solving again to each side."""
     space, random = problem.spaces(torch.device("cpu"))[1], torch.Generator().manual_seed(0)
     codes = torch.tensor(table[:: max(1, len(table) // size.differentiated)].T)
-    step = 3e-4 * space.span * torch.randn(codes.shape, generator=random, dtype=torch.float64)
+    step = 1e-5 * space.span * torch.randn(codes.shape, generator=random, dtype=torch.float64)
 
     def solved(codes, start=None):
         result = nnopt.solve(problem, nnopt.Local(), parameters=space.decode(codes), start=start)
@@ -198,9 +222,13 @@ def gradients(name, problem, table, size):
 
     backward(codes)
     result, gradient, seconds = backward(codes)
-    # From the optimum itself, two rounds of Newton steps are exact enough to take differences of.
-    ahead, behind = (solved(codes + sign * step, solved(codes + sign * step, result)[1])[0] for sign in (1, -1))
-    errors = ((ahead - behind) / 2 - (gradient * step).sum(0)).abs() / (gradient * step).abs().sum(0)
+
+    def error(size):
+        ahead, behind = (solved(codes + sign * size * step, result)[0] for sign in (1, -1))
+        return ((ahead - behind) / (2 * size) - (gradient * step).sum(0)).abs() / (gradient * step).abs().sum(0)
+
+    # A short step meets the solver's last digits, and a long one a change in what binds.
+    errors = torch.stack([error(size) for size in (1, 10, 100)]).amin(0)
     single, _, single_seconds = min((backward(codes[:, :1]) for _ in range(5)), key=lambda trial: trial[2])
     return {
         "problem": name,
@@ -218,7 +246,7 @@ def main(config, size, report):
     problems |= {"`reactor`, as a loop": catalog.reactor("loop")} if size.both_forms else {}
     files = {buses: path for buses, path in grids(config.grids).items() if buses in (57, 118)}
     problems |= {f"power flow, {buses} buses": catalog.power_flow(path) for buses, path in files.items()}
-    queries, costs, slopes = [], [], []
+    queries, costs, batches, slopes = [], [], [], []
     for number, (name, problem) in enumerate(problems.items()):
         if (path := report.folder / f"predictor{number}.safetensors").exists() and config.reuse:
             predictor = nnopt.Predictor.load(path, problem)
@@ -234,8 +262,9 @@ def main(config, size, report):
         else:
             table = drifting(problem, size.ticks)
         queries.append(race(name, predictor, table, size) | {"training": duration(predictor.report.training_seconds)})
+        batches.append(batch(name, predictor, size.batch))
         slopes.append(gradients(name, problem, table, size))
-    for title, rows in {"queries": queries, "closed_loop": costs, "gradients": slopes}.items():
+    for title, rows in {"queries": queries, "closed_loop": costs, "batches": batches, "gradients": slopes}.items():
         report.table(title, rows)
 
 

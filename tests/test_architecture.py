@@ -116,7 +116,8 @@ def test_no_field_is_written_from_another_file():
     foreign = [
         f"{module}:{field.lineno} {ast.unparse(field)}"
         for module, tree in SOURCES.items()
-        if layer(module) != "nlp"  # whose compiled routines share records, since they can have no objects
+        # Compiled routines share records, since they can have no objects.
+        if layer(module) != "nlp" and not module.endswith(".kernels")
         for field in written_fields(tree)
         if field.attr in ours - own_fields(tree) and ast.unparse(field.value) != "ctx"  # which is autograd's
     ]

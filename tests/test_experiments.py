@@ -20,7 +20,7 @@ TABLES = {
     "benchmark": 6,
     "fields": 1,
     "gpu": 1,
-    "real_time": 3,
+    "real_time": 4,
 }
 
 

@@ -61,12 +61,14 @@ def test_gradients_agree_with_solving_again(name):
     gradients = torch.autograd.grad(blend(result).sum(), list(cases.values()))
     changes = torch.cat([(g * step).reshape(len(result), -1) for g, step in zip(gradients, steps.values())], 1)
 
-    def again(sign):
-        moved = {key: value.detach() + sign * steps[key] for key, value in cases.items()}
+    def again(multiple):
+        moved = {key: value.detach() + multiple * steps[key] for key, value in cases.items()}
         return blend(nnopt.solve(problem, Local(), parameters=moved, start=result))
 
+    # A short step meets the solver's last digits, and a long one the curvature.
+    errors = torch.stack([(again(size) - again(-size)) / (2 * size) - changes.sum(1) for size in (1, 20)]).abs().amin(0)
     assert len(solvable) >= 10 and (result.path == "autograd") == (name in ("autograd", "truss"))
-    assert (((again(1) - again(-1)) / 2 - changes.sum(1)).abs() <= 1e-4 * changes.abs().sum(1) + 1e-12).all()
+    assert (errors <= 1e-4 * changes.abs().sum(1)).all()
 
 
 def capped(*limits):

@@ -207,6 +207,10 @@ class Copy:
             self._posed[kind] = self._program(*kind)
         return self._posed[kind]
 
+    def screened(self, kept: Array) -> Posed:
+        """With only these of its program's limits. An optimum of that is the problem's, if it meets the rest."""
+        return self._program(True, False, True, kept)
+
     def _restated(self, restating: bool, signed: bool) -> tuple[Graph, list[int], Restated]:
         stated, (graph, elements, functions) = self._statement, self._graph()
         if not restating:
@@ -215,7 +219,7 @@ class Copy:
         equality, variables = [side.equality for side in stated.sides], [elements[entry[0]] for entry in stated.free]
         return graph, elements, restate(graph, functions, [False, *equality], [*stated.ranges, *signs], variables)
 
-    def _program(self, restating: bool, held: bool, signed: bool) -> Posed:
+    def _program(self, restating: bool, held: bool, signed: bool, kept: Array | None = None) -> Posed:
         stated, (graph, elements, restated) = self._statement, self._restated(restating, signed)
         free, low, high, least = np.array(stated.free).T
         variables, equality = [elements[int(element)] for element in free], [side.equality for side in stated.sides]
@@ -225,6 +229,9 @@ class Copy:
             hold(graph, restated.functions, variables, inputs) if held else (restated.functions, [], [])
         )
         added = len(functions) - 1 - len(equality)
+        ends = [graph.constant(side.constant) if side.end is None else stated.values[side.end] for side in stated.sides]
+        ends, rows = ends + [ZERO] * added, np.arange(len(functions) - 1) if kept is None else kept
+        functions = [functions[0], *(functions[1 + row] for row in rows)]
         weights = [graph.input(inputs + len(truths) + i) for i in range(len(functions))]
         derivatives = Derivatives(graph, functions, variables)
         pattern, slopes = _jacobian(derivatives, functions)
@@ -234,8 +241,7 @@ class Copy:
         objective = graph.sum(
             [functions[0], *(graph.node(op.MUL, ZERO, stated.values[row]) for row in stated.unjudged)]
         )
-        ends = [graph.constant(side.constant) if side.end is None else stated.values[side.end] for side in stated.sides]
-        outputs = [objective, *functions[1:], *ends, *[ZERO] * added, *slopes, *hessian.values()]
+        outputs = [objective, *functions[1:], *(ends[row] for row in rows), *slopes, *hessian.values()]
         uses, taken = graph.uses(outputs), {*variables, *weights}
         others = [i for i, node in enumerate(elements) if uses[node] and node not in taken]
         new_low, new_high = np.reshape(restated.bounds, (-1, 2)).T
@@ -243,9 +249,9 @@ class Copy:
             low=np.append(low, new_low),
             high=np.append(high, new_high),
             least=np.append(least, np.ones(len(new_low))),
-            equality=np.array(equality + [False] * added, bool),
-            absolute=np.append(stated.absolute, np.zeros(added)),
-            relaxable=np.arange(len(functions) - 1) < len(equality),
+            equality=np.array(equality + [False] * added, bool)[rows],
+            absolute=np.append(stated.absolute, np.zeros(added))[rows],
+            relaxable=rows < len(equality),
             jacobian=pattern,
             hessian=np.array(list(hessian), np.int64).reshape(-1, 2).T,
             tape=schedule(graph, [*variables, *weights, *(elements[i] for i in others), *truths], outputs),

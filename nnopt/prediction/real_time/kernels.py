@@ -11,6 +11,7 @@ from nnopt.native.lanes import (
     WIDTH,
     Indices,
     Lanes,
+    Mask,
     Numbers,
     Vector,
     in_any_lane,
@@ -24,12 +25,13 @@ from nnopt.native.records import Block, Table, group_of
 from nnopt.native.tape import Tape, apply, load_constants
 from nnopt.nlp.corrector import look, move, take_guess
 from nnopt.nlp.interior import advance_group
-from nnopt.nlp.state import CONVERGED, EMPTY, FRESH, Descent, Point
+from nnopt.nlp.state import CONVERGED, EMPTY, FRESH, STOPPED, Descent, Point
 from nnopt.nlp.task import Task
 from nnopt.problem.ranking import SAME_OPTIMUM
 
-# Places in `Query.terms`: evaluations for each lane, and whether there is a start.
-CALLS, STARTED = range(2)
+# `Query.notes`. Given: evaluations for each lane, and whether there is a start. Then the answer's objective so far, the
+# start's if it is feasible, and the likeliest candidate's merit.
+CALLS, STARTED, BEST, GIVEN, MERIT, NOTES = range(6)
 # A row has these marks, then the design, the parameters, the values and the multipliers.
 OPTIMAL, FEASIBLE, EXTRAPOLATED, EVALUATIONS, MARKS = range(5)
 PENALTY = 2.0  # times the multipliers, on what a start or a candidate misses its limits by
@@ -72,15 +74,20 @@ class Proposing(Table):
     scratch: Scratch
 
 
+class Method(Table):
+    task: Task
+    rows: Indices  # of its program's limits, among all of them
+    others: Indices  # the elements that its tape takes
+    other_count: int
+
+
 class Query(Table):
-    corrector: Task
-    interior: Task
+    corrector: Method  # without the limits that never bound in training, which only the verdict looks at
+    interior: Method
     interior_numbers: int
     interior_memory: Numbers  # its descents'
     free: Indices  # elements
     free_count: int
-    others: Indices
-    other_count: int
     kinks: Tape
     valuing: Tape  # from the elements
     sloping: Tape  # the same
@@ -92,7 +99,7 @@ class Query(Table):
     parameters: Numbers
     low: Numbers  # of the trained range
     high: Numbers
-    terms: Numbers
+    notes: Numbers
     start: Numbers  # a row
     answer: Numbers  # a row
     candidates: Candidates
@@ -141,91 +148,96 @@ def propose(rule: Proposing, first: int, last: int, thread: int) -> None:
 def settle(query: Query, first: int, last: int, thread: int) -> None:
     if first == last:
         return
-    answer, scratch, started = query.answer, group_of(query.scratch, 0), int(query.terms[STARTED])
-    answer[OPTIMAL] = answer[EXTRAPOLATED] = answer[EVALUATIONS] = 0.0
+    answer = query.answer
+    answer[EXTRAPOLATED] = answer[EVALUATIONS] = 0.0
     for i in range(query.valuing.inputs - query.size):
         if not query.low[i] <= query.parameters[i] <= query.high[i]:
-            answer[EXTRAPOLATED] = 1.0 + 0 * query.parameters[i]  # NaN for one that is not finite
-            if answer[EXTRAPOLATED] != 1:
-                return
-    # Until something feasible is found, the answer is the likeliest candidate as it was proposed.
-    for i in range(query.valuing.inputs):
-        answer[MARKS + i] = numbers_of(group_of(query.candidates, 0).elements)[WIDTH * i]
-    best, merit, given = math.inf, math.inf, math.inf
-    for group in range((query.count + started + WIDTH - 1) // WIDTH):
-        candidates, place = group_of(query.candidates, group), query.count - group * WIDTH
-        for lane in range(WIDTH):
-            numbers_of(scratch.marks)[lane] = query.terms[CALLS] if lane < place + started else 0.0
-        candidates.calls = scratch.marks[0]
-        if started:
-            _add_start(query, candidates, place)
-        task = query.corrector
-        descent, point, factor = group_of(task.descents, 0), group_of(task.points, 0), group_of(task.factors, 0)
-        _load(query, task, descent, point, candidates)
-        take_guess(task, descent)
-        going = look(task, descent, point, factor, False)
-        if started:
-            scratch.marks[0] = _merit(task, point)
-            merit = merit if group else numbers_of(scratch.marks)[0]
-        if started and place < WIDTH:
-            given = _admit_start(task, descent, point, scratch, place, merit)
-        while going:
-            move(task, descent, point, factor)
-            going = look(task, descent, point, factor, True)
-        best = _keep_best(query, task, descent, candidates, best)
-        candidates.calls = where((descent.status == CONVERGED) | (descent.status == EMPTY), 0.0, candidates.calls)
-        if in_any_lane(candidates.calls > 0):
-            best = _by_interior_point(query, candidates, best)
-    _judge(query, scratch)
-    if best > given:
+            answer[EXTRAPOLATED] += 1.0 + 0 * query.parameters[i]  # NaN for one that is not finite
+    if math.isnan(answer[EXTRAPOLATED]):
+        return
+    # The second pass is for an optimum that breaks a limit which the corrector left out.
+    for turn in range(2):
+        # Until something feasible is found, the answer is the likeliest candidate as it was proposed.
+        for i in range(query.valuing.inputs):
+            answer[MARKS + i] = numbers_of(group_of(query.candidates, 0).elements)[WIDTH * i]
+        answer[OPTIMAL], query.notes[BEST], query.notes[GIVEN] = 0.0, math.inf, math.inf
+        for group in range((query.count + int(query.notes[STARTED]) + WIDTH - 1) // WIDTH):
+            candidates = group_of(query.candidates, group)
+            wanted = candidates.calls > 0 if turn else _by_corrector(query, candidates, group)
+            if in_any_lane(wanted):
+                _by_interior_point(query, candidates, wanted)
+        _judge(query, group_of(query.scratch, 0))
+        if answer[FEASIBLE] or not answer[OPTIMAL]:
+            break
+    if query.notes[BEST] > query.notes[GIVEN]:
         answer[OPTIMAL] = 0.0
+
+
+@routine
+def _by_corrector(query: Query, candidates: Candidates, group: int) -> Mask:
+    """Tells where it has failed."""
+    task, scratch, started = query.corrector.task, group_of(query.scratch, 0), int(query.notes[STARTED])
+    descent, point, factor = group_of(task.descents, 0), group_of(task.points, 0), group_of(task.factors, 0)
+    place = query.count - group * WIDTH  # the start's
+    for lane in range(WIDTH):
+        numbers_of(scratch.marks)[lane] = query.notes[CALLS] if lane < place + started else 0.0
+    candidates.calls = scratch.marks[0]
+    if started:
+        _add_start(query, candidates, place)
+    _load(query, query.corrector, candidates)
+    take_guess(task, descent)
+    going = look(task, descent, point, factor, False)
+    if started and not group:
+        scratch.marks[0] = _merit(task, point)
+        query.notes[MERIT] = numbers_of(scratch.marks)[0]
+    if started and place < WIDTH:
+        _admit_start(query, descent, point, place)
+    while going:
+        move(task, descent, point, factor)
+        going = look(task, descent, point, factor, True)
+    _keep_best(query, query.corrector, candidates)
+    return (descent.status == STOPPED) & (candidates.calls > 0)
+
+
+@routine
+def _by_interior_point(query: Query, candidates: Candidates, wanted: Mask) -> None:
+    task, descent = query.interior.task, group_of(query.interior.task.descents, 0)
+    for i in range(query.interior_numbers):
+        query.interior_memory[i] = 0.0
+    _load(query, query.interior, candidates)
+    descent.status = where(wanted, FRESH, EMPTY)
+    advance_group(task, descent, group_of(task.points, 0), group_of(task.factors, 0))
+    _keep_best(query, query.interior, candidates)
 
 
 @routine
 def _add_start(query: Query, candidates: Candidates, lane: int) -> None:
     """Candidates without multipliers of their own take the start's."""
     prices, multipliers = MARKS + query.valuing.inputs + query.valuing.output_count, numbers_of(candidates.multipliers)
-    for k in range(query.corrector.program.limits):
+    for k in range(query.interior.task.program.limits):
         known = query.start[prices + k]
-        if known == known and not query.priced:
+        if not math.isnan(known) and not query.priced:
             candidates.multipliers[k] = known
-        elif known == known and lane < WIDTH:
+        elif not math.isnan(known) and lane < WIDTH:
             multipliers[WIDTH * k + lane] = known
     for i in range(query.size if lane < WIDTH else 0):
         numbers_of(candidates.elements)[WIDTH * i + lane] = query.start[MARKS + i]
 
 
 @routine
-def _admit_start(task: Task, descent: Descent, point: Point, scratch: Scratch, lane: int, merit: float) -> float:
-    """It is refined only if it looks better than the likeliest candidate. Returns its objective, if it is feasible.
+def _admit_start(query: Query, descent: Descent, point: Point, lane: int) -> None:
+    """It is refined only if it looks better than the likeliest candidate.
 
     If it is an optimum already it stays where it is, since a step might leave it a hair worse.
     """
-    marks = numbers_of(scratch.marks)
-    scratch.marks[0] = 0.0
-    marks[lane] = 1.0
-    its = scratch.marks[0] > 0
-    descent.status = where(without(its, _merit(task, point) < merit), EMPTY, descent.status)
+    task, marks = query.corrector.task, group_of(query.scratch, 0).marks
+    marks[0] = 0.0
+    numbers_of(marks)[lane] = 1.0
+    its = marks[0] > 0
+    descent.status = where(without(its, _merit(task, point) < query.notes[MERIT]), EMPTY, descent.status)
     descent.demand = where(its, 1.0, descent.demand)
-    scratch.marks[0] = where(point.violation <= task.tolerance, point.objective, math.inf)
-    return marks[lane]  # type: ignore[no-any-return]
-
-
-@routine
-def _load(query: Query, task: Task, descent: Descent, point: Point, candidates: Candidates) -> None:
-    program, scratch = task.program, group_of(query.scratch, 0)
-    load_constants(program.tape, point.work)
-    for i in range(query.free_count):
-        descent.x[i] = candidates.elements[query.free[i]]
-    _run(query.kinks, scratch, candidates.elements, scratch.spare)
-    for i in range(query.kinks.output_count):
-        descent.x[query.free_count + i] = scratch.spare[i]
-    for i in range(query.other_count):
-        descent.inputs[i] = candidates.elements[query.others[i]]
-    for k in range(program.limits):
-        descent.multipliers[k] = candidates.multipliers[program.function[k] - 1]
-    descent.calls, descent.status = candidates.calls, where(candidates.calls > 0, FRESH, EMPTY)
-    descent.best_objective, descent.best_violation = math.inf, math.inf
+    marks[0] = where(point.violation <= task.tolerance, point.objective, math.inf)
+    query.notes[GIVEN] = numbers_of(marks)[lane]
 
 
 @inlined
@@ -239,23 +251,29 @@ def _merit(task: Task, point: Point) -> Lanes:
 
 
 @routine
-def _by_interior_point(query: Query, candidates: Candidates, best: float) -> float:
-    task = query.interior
-    for i in range(query.interior_numbers):
-        query.interior_memory[i] = 0.0
-    descent, point = group_of(task.descents, 0), group_of(task.points, 0)
-    _load(query, task, descent, point, candidates)
-    advance_group(task, descent, point, group_of(task.factors, 0))
-    return _keep_best(query, task, descent, candidates, best)
+def _load(query: Query, method: Method, candidates: Candidates) -> None:
+    program, descent, scratch = method.task.program, group_of(method.task.descents, 0), group_of(query.scratch, 0)
+    load_constants(program.tape, group_of(method.task.points, 0).work)
+    for i in range(query.free_count):
+        descent.x[i] = candidates.elements[query.free[i]]
+    _run(query.kinks, scratch, candidates.elements, scratch.spare)
+    for i in range(query.kinks.output_count):
+        descent.x[query.free_count + i] = scratch.spare[i]
+    for i in range(method.other_count):
+        descent.inputs[i] = candidates.elements[method.others[i]]
+    for k in range(program.limits):
+        descent.multipliers[k] = candidates.multipliers[method.rows[k]]
+    descent.calls, descent.status = candidates.calls, where(candidates.calls > 0, FRESH, EMPTY)
+    descent.best_objective, descent.best_violation = math.inf, math.inf
 
 
 @routine
-def _keep_best(query: Query, task: Task, descent: Descent, candidates: Candidates, best: float) -> float:
-    """Takes the descents' best feasible point into the answer if it beats the `best` objective, and counts their calls.
+def _keep_best(query: Query, method: Method, candidates: Candidates) -> None:
+    """Takes the descents' best feasible point into the answer if it beats that, and counts their calls.
 
     An optimum is not displaced by a point that is only as good as one in its own basin could be.
     """
-    scratch, answer = group_of(query.scratch, 0), query.answer
+    scratch, answer, descent = group_of(query.scratch, 0), query.answer, group_of(method.task.descents, 0)
     scratch.marks[0] = where(descent.best_violation == 0, descent.best_objective, math.inf)
     scratch.marks[1] = where(descent.status == CONVERGED, 1.0, 0.0)
     scratch.marks[2], candidates.calls = candidates.calls - descent.calls, descent.calls
@@ -263,14 +281,15 @@ def _keep_best(query: Query, task: Task, descent: Descent, candidates: Candidate
     for lane in range(WIDTH):
         objective, optimal = marks[lane], marks[WIDTH + lane]
         answer[EVALUATIONS] += marks[2 * WIDTH + lane]
-        if not objective < best + (optimal - answer[OPTIMAL]) * SAME_OPTIMUM * abs(objective):
+        if not objective < query.notes[BEST] + (optimal - answer[OPTIMAL]) * SAME_OPTIMUM * abs(objective):
             continue
-        best, answer[OPTIMAL] = objective, optimal
+        query.notes[BEST], answer[OPTIMAL] = objective, optimal
         for i in range(query.free_count):
             answer[MARKS + query.free[i]] = numbers_of(descent.best)[WIDTH * i + lane]
-        for k in range(task.program.limits):
-            answer[prices + task.program.function[k] - 1] = numbers_of(descent.multipliers)[WIDTH * k + lane]
-    return best
+        for k in range(query.interior.task.program.limits):
+            answer[prices + k] = 0.0
+        for k in range(method.task.program.limits):
+            answer[prices + method.rows[k]] = numbers_of(descent.multipliers)[WIDTH * k + lane]
 
 
 @routine

@@ -17,15 +17,17 @@ from nnopt.native.lanes import WIDTH
 from nnopt.native.records import Layout
 from nnopt.native.tape import NO_TAPE, Tape
 from nnopt.nlp.batch import PATIENCE, PREDICTED, WARM, Programs, new_task
-from nnopt.prediction.multi_head.heads import Heads
+from nnopt.prediction.multi_head.heads import Heads, Prices
 from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.real_time import kernels
 from nnopt.prediction.real_time.kernels import (
     CALLS,
     EXTRAPOLATED,
     MARKS,
+    NOTES,
     STARTED,
     Candidates,
+    Method,
     Proposing,
     Query,
     Scratch,
@@ -53,7 +55,7 @@ class Machine:
         self._slices, count = slices, len(proposer.domain.low)
         ends = np.cumsum([MARKS, size, count, limits.size, rows]).tolist()
         self.x, self.given, self.values, self.multipliers = map(slice, ends, ends[1:])
-        self._parameters, self._terms, self._start, self._answer = map(np.zeros, (count, 2, ends[-1], ends[-1]))
+        self._parameters, self._notes, self._start, self._answer = map(np.zeros, (count, NOTES, ends[-1], ends[-1]))
 
         tapes = _verdict(model, copy, size + count) | {"kinks": posed.kinks.tape if posed.kinks else NO_TAPE}
         rule = _rule(model, proposer) if isinstance(proposer, Heads) and proposer.network.body is None else {}
@@ -64,14 +66,15 @@ class Machine:
         self._propose: Callable[[], None] = self._propose_in_torch
         if rule:
             self._propose = kernels.propose.bound(Proposing(limits=rows, **rule, **shared))
+        prices = proposer.prices if isinstance(proposer, Heads) else None
         query = Query(
-            priced=int(isinstance(proposer, Heads) and proposer.prices is not None),
+            priced=int(prices is not None),
             low=proposer.domain.low[:, 0].numpy(),
             high=proposer.domain.high[:, 0].numpy(),
-            terms=self._terms,
+            notes=self._notes,
             start=self._start,
             answer=self._answer,
-            **_methods(limits, posed),
+            **_methods(limits, copy, posed, prices),
             **tapes,
             **shared,
         )
@@ -82,7 +85,7 @@ class Machine:
         with self._lock:
             if not self._read(parameters):
                 return None
-            self._terms[CALLS], self._terms[STARTED] = calls, start is not None
+            self._notes[CALLS], self._notes[STARTED] = calls, start is not None
             if start is not None:
                 self._start[:] = start
             self._propose()
@@ -141,21 +144,25 @@ def _scratch(tapes: dict[str, Tape], rule: dict[str, Any]) -> Scratch:
     return Scratch(Layout(Scratch, work=work, signal=wide, spare=wide, marks=3, **lengths), 1)
 
 
-def _methods(limits: Limits, posed: Posed) -> dict[str, Any]:
+def _methods(limits: Limits, copy: Copy, posed: Posed, prices: Prices | None) -> dict[str, Any]:
     """The part of a `Query` that refines."""
-    programs, form = Programs(posed.structure, limits.tolerance, limits.spread), posed.structure.ordinary
-    corrector, interior = (
-        new_task(programs, form, 1, MOST_CALLS, distance, PATIENCE)[0] for distance in (PREDICTED, WARM)
-    )
+
+    def method(own: Posed, rows: Array, distance: float) -> Method:
+        programs, form = Programs(own.structure, limits.tolerance, limits.spread), own.structure.ordinary
+        task = new_task(programs, form, 1, MOST_CALLS, distance, PATIENCE)[0]
+        return Method(task=task, rows=rows[form.limits], others=own.others, other_count=len(own.others))
+
+    # Only the problem's own inequalities may be left out, since the verdict does not see those that stand for kinks.
+    every = np.arange(len(posed.structure.equality))
+    needed = every[posed.structure.equality | ~posed.structure.relaxable]
+    kept, interior = every if prices is None else np.union1d(prices.rows.numpy(), needed), method(posed, every, WARM)
     return {
-        "corrector": corrector,
+        "corrector": method(posed if len(kept) == len(every) else copy.screened(kept), kept, PREDICTED),
         "interior": interior,
-        "interior_numbers": interior.descents.memory.size,
-        "interior_memory": interior.descents.memory,
+        "interior_numbers": interior.task.descents.memory.size,
+        "interior_memory": interior.task.descents.memory,
         "free": posed.free,
         "free_count": len(posed.free),
-        "others": posed.others,
-        "other_count": len(posed.others),
     }
 
 
