@@ -26,7 +26,8 @@ WARM_SETTINGS = {
     ],
     "fatrop": [{"mu_init": mu, "bound_push": push} for mu, push in [(1e-2, 1e-2), (1e-4, 1e-3), (1e-6, 1e-5)]],
 }
-TUNING_TICKS, SLOW = 60, 0.03  # a peer that takes more seconds than this for a tick is neither tuned nor compiled
+TUNING_TICKS = 60
+FATROP_SIZE = 100  # variables without stages, beyond which it is far behind IPOPT, and neither tuned nor compiled
 
 
 def drifting(problem, count):
@@ -62,6 +63,11 @@ def as_queries(problem, table):
     ]
 
 
+def optima_of(problem, table):
+    """IPOPT often fails on the reactor as a loop, so both forms are held to the sparse one's optima."""
+    return references(catalog.reactor() if "u" in problem.variables else problem, table)
+
+
 def follow(predictor, queries, **settings):
     """Each answer, and its seconds up to having read the design and the verdict."""
     results, seconds = [], []
@@ -95,7 +101,7 @@ def warm_peer(problem, method, table, optima, size):
     for settings, shift in itertools.product(WARM_SETTINGS[method], shifts(problem, stages)):
         for tolerance in TOLERANCES:
             peer = Peer(problem, method, tolerance, size, stages, **settings)
-            if not trials and method == "fatrop" and peer.track(table[:2])[1].min() > SLOW:
+            if method == "fatrop" and not stages and problem.spaces(torch.device("cpu"))[0].size > FATROP_SIZE:
                 return Peer(problem, method, TOLERANCES[2], size, stages, **settings), None
             found, seconds = peer.track(table[first], shift)
             within = np.isclose(found, optima[first], 1e-6, 0)
@@ -110,7 +116,7 @@ def warm_peer(problem, method, table, optima, size):
 
 def race(name, predictor, table, size):
     problem, queries = predictor.problem, as_queries(predictor.problem, table)
-    optima, typical = references(problem, table)
+    optima, typical = optima_of(problem, table)
     fast = predictor.compile()
     # A tick's least time over several passes is its own, and not that of whatever interrupted the process.
     passes = [follow(fast, queries) for _ in range(size.passes)]
@@ -130,8 +136,9 @@ def race(name, predictor, table, size):
     }
     for method, title in (("ipopt", "IPOPT"), ("fatrop", "Fatrop")):
         peer, shift = warm_peer(problem, method, table, optima, typical)
-        count = int(max(2, size.peer_seconds / peer.track(table[:2], shift)[1][-1]))
-        found, seconds = peer.track(table[:count], shift)
+        found, seconds = peer.track(table[:2], shift)
+        if (count := int(max(2, size.peer_seconds / seconds[-1]))) > 2:
+            found, seconds = peer.track(table[:count], shift)
         accuracy = np.isclose(found, optima[:count], 1e-6, 0).mean()
         theirs = np.median(seconds[1:])
         row |= {title: f"{duration(theirs)}, {accuracy:.0%}", f"against {title}": times(theirs / ours)}
@@ -141,7 +148,7 @@ def race(name, predictor, table, size):
 def batch(name, predictor, count):
     """Of cases from the whole range. A row with no feasible design costs `predict` what it costs the default solver."""
     problem, cases = predictor.problem, sample(predictor.problem, count)
-    optima = references(problem, as_table(cases))[0]
+    optima = optima_of(problem, as_table(cases))[0]
     solvable = {key: value[np.isfinite(optima)] for key, value in cases.items()}
 
     def seconds(work, *arguments, **settings):
@@ -262,7 +269,7 @@ def main(config, size, report):
         else:
             table = drifting(problem, size.ticks)
         queries.append(race(name, predictor, table, size) | {"training": duration(predictor.report.training_seconds)})
-        batches.append(batch(name, predictor, size.batch))
+        batches.append(batch(name, predictor, size.batch * (10 if "ibeam" in name else 1)))
         slopes.append(gradients(name, problem, table, size))
     for title, rows in {"queries": queries, "closed_loop": costs, "batches": batches, "gradients": slopes}.items():
         report.table(title, rows)

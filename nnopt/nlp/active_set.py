@@ -7,14 +7,18 @@ It is the interior-point method's matrix, with a diagonal that makes each row st
 """
 
 from nnopt.native.compiler import inlined, routine
-from nnopt.native.lanes import Lanes, Mask, in_any_lane, lanes, where
+from nnopt.native.lanes import Mask, in_any_lane, lanes, smaller, where, without
 from nnopt.nlp.direction import EQUALITY_GIVE, LEAST_SHIFT
 from nnopt.nlp.ldl import Factor, solve
 from nnopt.nlp.state import Descent, Point
 from nnopt.nlp.structure import Program
 from nnopt.nlp.task import Task, evaluation_of, factorize_newton
 
-ROUNDS = 5
+ROUNDS = 6
+NEAR = 3e-3  # the share of a long step within which a point may be meant to lie on a bound
+# Along a flat direction a step breaks many rows, most of which it would never reach. Those join that it meets within
+# this multiple of the way to the first.
+SOON = 3.0
 # Beside the objective's stiffness: how much an inequality that binds still gives, and how hard a bound holds.
 GIVE, HOLD = 1e-9, 1e12
 ABSENT = 1e100
@@ -35,7 +39,7 @@ def solve_quadratic(task: Task, descent: Descent, point: Point, factor: Factor, 
     for _ in range(ROUNDS):
         definite = factorize_binding(task, descent, point, factor)
         _step(program, point, factor)
-        if not in_any_lane(wanted & _exchange(program, point)):
+        if not in_any_lane(wanted & _exchange(program, point, definite)):
             break
     return definite
 
@@ -71,21 +75,30 @@ def _step(program: Program, point: Point, factor: Factor) -> None:
 
 
 @routine
-def _exchange(program: Program, point: Point) -> Mask:
+def _exchange(program: Program, point: Point, definite: Mask) -> Mask:
     """Rows join and leave. Tells where any has, and leaves in `point.pressure` how clearly each belongs."""
-    solution, changes = point.solution, lanes(0)
+    solution, first = point.solution, lanes(1)
     for k in range(program.equalities, program.rows):
         binds = point.binding[k] > 0
         if k < program.limits:
-            after: Lanes = point.residuals[k]
+            slack, change = -point.residuals[k], lanes(0)
             for entry in range(program.starts[k], program.starts[k + 1]):
-                after += point.jacobian[entry] * solution[program.columns[entry]]
+                change += point.jacobian[entry] * solution[program.columns[entry]]
             pull = (point.dual[k] + solution[program.size + k]) * point.norms[k]
-            pressure = where(binds, pull, after) / where(binds, point.stiffness, point.norms[k])
+            pressure = where(binds, pull, change - slack) / where(binds, point.stiffness, point.norms[k])
         else:
             i = program.variable[k]
-            pressure = (program.sign[k] * solution[i] - point.slack[k]) * where(binds, HOLD, 1.0) / point.metric[i]
-        point.pressure[k], binding = pressure, where(pressure > 0, 1.0, 0.0)
+            slack, change = point.slack[k], program.sign[k] * solution[i]
+            pressure = (change - slack) * where(binds, HOLD, 1.0) / point.metric[i]
+            # A step that curves downwards leads uphill, and most likely lacks a bound that is near.
+            pressure = where(without(slack < NEAR * point.metric[i], definite), 1.0, pressure)
+        # The share of the step at which it meets a row that it breaks.
+        meets = without((pressure > 0) & (slack > 0) & (change > slack), binds)
+        point.pressure[k], point.closing[k] = pressure, where(meets, slack / change, 0.0)
+        first = smaller(where(meets, point.closing[k], 1.0), first)
+    changes = lanes(0)
+    for k in range(program.equalities, program.rows):
+        binding = where((point.pressure[k] > 0) & (point.closing[k] <= SOON * first), 1.0, 0.0)
         changes += abs(binding - point.binding[k])
         point.binding[k] = binding
     return changes > 0

@@ -2,7 +2,8 @@
 
 Each tick solves the quadratic program at x, in `active_set`, and takes the whole step. That is local sequential
 quadratic programming (Nocedal and Wright, Numerical Optimization, algorithm 18.1): it squares the error, so two steps
-usually do. A descent that has not arrived after a few is stopped, and left to the interior-point method.
+usually do. A descent that has not arrived after a few, or that meets downward curvature, is stopped, and left to the
+interior-point method.
 """
 
 from nnopt.native.compiler import Kernel, routine
@@ -10,7 +11,7 @@ from nnopt.native.elementary import clamp, is_finite
 from nnopt.native.lanes import in_any_lane, lanes, larger, smaller, where, without
 from nnopt.native.records import group_of
 from nnopt.native.tape import load_constants
-from nnopt.nlp.active_set import bound_of, solve_quadratic
+from nnopt.nlp.active_set import NEAR, bound_of, solve_quadratic
 from nnopt.nlp.direction import accuracy, stiffness_of
 from nnopt.nlp.interior import LANDING_MARGIN, keep_if_best
 from nnopt.nlp.ldl import Factor, solve
@@ -19,7 +20,6 @@ from nnopt.nlp.state import CONVERGED, FRESH, RUNNING, STOPPED, Descent, Point
 from nnopt.nlp.task import Task, evaluate, evaluation_of
 
 TICKS = 7
-NEAR = 3e-3  # the share of a long step within which a prediction may be meant to lie on a bound
 # The design's error is the root of the objective's. So the first ticks must gain far less than is too small to matter.
 FIRST_DEMAND, EASING = 1e-7, 1e4
 # A step aims inside an inequality by at most this share of a long step, and for this share of the accuracy in all.
@@ -116,7 +116,8 @@ def move(task: Task, descent: Descent, point: Point, factor: Factor) -> None:
     _arrive(task, descent, point, factor)
     if in_any_lane(going & (descent.status == CONVERGED)):
         keep_if_best(task, descent, point, going & (descent.status == CONVERGED))
-    descent.status = where(going & (descent.status == RUNNING) & (descent.ticks >= TICKS), STOPPED, descent.status)
+    lost = (descent.ticks >= TICKS) | (descent.curvature == 0)
+    descent.status = where(going & (descent.status == RUNNING) & lost, STOPPED, descent.status)
     wanted = going & (descent.status == RUNNING)
     for i in range(program.size):
         moved = clamp(descent.trial[i] + point.solution[i], program.low[i], program.high[i])

@@ -89,6 +89,7 @@ class Point(Block):
     residuals: Vector
     norms: Vector  # how much each limit changes over a long step
     sizes: Vector  # that the tolerance is a share of
+    terms: Vector  # Σ |x ∂g/∂x|
     misfits: Vector  # g + s
     slack: Vector
     dual: Vector
@@ -111,7 +112,7 @@ class Point(Block):
         return Layout(
             Point,
             **dict.fromkeys(["metric", "gradient", "force", "room"], size),
-            **dict.fromkeys(["residuals", "norms", "sizes", "misfits"], limits),
+            **dict.fromkeys(["residuals", "norms", "sizes", "terms", "misfits"], limits),
             **dict.fromkeys(by_row, rows),
             **dict.fromkeys(["diagonal", "solution", "check"], size + limits),
             jacobian=entries,

@@ -90,7 +90,7 @@ def evaluate(task: Task, descent: Descent, point: Point, multiple: float) -> Non
             point.force[own] -= unit * dual
             residual, norm = residual - unit * x[own], norm + unit * point.metric[own]
             size = where(unit > 0, unit, norm) / task.tolerance
-        point.residuals[k], point.norms[k], point.sizes[k] = residual, norm, size
+        point.residuals[k], point.norms[k], point.sizes[k], point.terms[k] = residual, norm, size, terms
         violation = larger((abs(residual) if k < program.equalities else residual) / size, violation)
     point.violation, point.unsound = violation + undefined, unsound
 

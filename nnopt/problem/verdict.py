@@ -56,7 +56,10 @@ def surely_feasible(limits: Limits, values: Tensor, terms: Tensor) -> Tensor:
     if not limits.count:
         return fit
     ends = limits.ends(values)
-    scale = _scale_by_terms(limits, ends, terms, terms) if limits.ever_zero else ends.abs()
+    scale = ends.abs()
+    if limits.ever_zero:  # the constant mask lets a trace drop what the other limits do not need
+        near_zero = torch.tensor(limits.zero_sides, device=values.device)[:, None]
+        scale = torch.where(near_zero, _scale_by_terms(limits, ends, terms, terms), scale)
     scale = limits.with_absolute(scale) if limits.problem.absolute else scale
     within = limits.excess(limits.measure(values)[0]) <= scale * (CAUTION * limits.tolerance)
     return fit & (within & (ends.abs() < VAST)).all(0)

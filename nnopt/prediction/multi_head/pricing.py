@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.multi_head.heads import Heads, Prices
+from nnopt.problem.batches import median
 from nnopt.problem.limits import Limits
 from nnopt.problem.space import Space
 
@@ -41,9 +42,16 @@ def _targets(limits: Limits, labels: Labels) -> tuple[Tensor, Tensor]:
 
 
 def _regression(features: Tensor, targets: Tensor) -> Tensor:
-    """(targets, features + 1): the weights, and then the bias."""
-    middle, mean = features.mean(1, keepdim=True), targets.mean(1, keepdim=True)
-    gram = (features - middle) @ (features - middle).T
+    """(targets, features + 1): the weights, and then the bias.
+
+    Multipliers soar where a case is barely feasible. Such labels count for less, so that the errors are relative ones.
+    """
+    usual = median(targets.abs(), 1)[:, None] + 0.01 * targets.abs().mean(1, keepdim=True) + 1e-300
+    shares = 1 / (1 + (targets / usual).square().sum(0) / max(1, len(targets)))
+    shares /= shares.sum()
+    middle, mean = (features @ shares)[:, None], (targets @ shares)[:, None]
+    weighted = (features - middle) * shares
+    gram = weighted @ (features - middle).T
     gram.diagonal().add_(RIDGE * gram.diagonal().mean() + 1e-30)
-    weight = torch.linalg.solve(gram, (features - middle) @ (targets - mean).T).T
+    weight = torch.linalg.solve(gram, weighted @ (targets - mean).T).T
     return torch.cat([weight, mean - weight @ middle], 1)

@@ -53,7 +53,7 @@ class Scratch(Block):
     marks: Vector
     elements: Vector
     values: Vector
-    slopes: Vector
+    terms: Vector  # of each limit, or no more than those; and in their place, the slopes that give them in full
 
 
 class Proposing(Table):
@@ -91,8 +91,8 @@ class Query(Table):
     kinks: Tape
     valuing: Tape  # from the elements
     sloping: Tape  # the same
-    judging: Tape  # from those and the values, to whether the design is feasible whatever its terms are
-    judging_terms: Tape  # and with the slopes, by its terms
+    judging: Tape  # from those, the values and the terms, to whether the design is feasible
+    judging_slopes: Tape  # the same, with the slopes
     count: int
     size: int
     priced: int  # whether the candidates come with multipliers
@@ -160,6 +160,7 @@ def settle(query: Query, first: int, last: int, thread: int) -> None:
         # Until something feasible is found, the answer is the likeliest candidate as it was proposed.
         for i in range(query.valuing.inputs):
             answer[MARKS + i] = numbers_of(group_of(query.candidates, 0).elements)[WIDTH * i]
+        _forget_terms(query)
         answer[OPTIMAL], query.notes[BEST], query.notes[GIVEN] = 0.0, math.inf, math.inf
         for group in range((query.count + int(query.notes[STARTED]) + WIDTH - 1) // WIDTH):
             candidates = group_of(query.candidates, group)
@@ -195,7 +196,7 @@ def _by_corrector(query: Query, candidates: Candidates, group: int) -> Mask:
     while going:
         move(task, descent, point, factor)
         going = look(task, descent, point, factor, True)
-    _keep_best(query, query.corrector, candidates)
+    _keep_best(query, query.corrector, candidates, not query.kinks.output_count)
     return (descent.status == STOPPED) & (candidates.calls > 0)
 
 
@@ -207,7 +208,7 @@ def _by_interior_point(query: Query, candidates: Candidates, wanted: Mask) -> No
     _load(query, query.interior, candidates)
     descent.status = where(wanted, FRESH, EMPTY)
     advance_group(task, descent, group_of(task.points, 0), group_of(task.factors, 0))
-    _keep_best(query, query.interior, candidates)
+    _keep_best(query, query.interior, candidates, False)
 
 
 @routine
@@ -268,10 +269,11 @@ def _load(query: Query, method: Method, candidates: Candidates) -> None:
 
 
 @routine
-def _keep_best(query: Query, method: Method, candidates: Candidates) -> None:
+def _keep_best(query: Query, method: Method, candidates: Candidates, with_terms: bool) -> None:
     """Takes the descents' best feasible point into the answer if it beats that, and counts their calls.
 
-    An optimum is not displaced by a point that is only as good as one in its own basin could be.
+    An optimum is not displaced by a point that is only as good as one in its own basin could be. `with_terms`,
+    the method's last evaluation was at its optima, and has the terms of the problem's own limits.
     """
     scratch, answer, descent = group_of(query.scratch, 0), query.answer, group_of(method.task.descents, 0)
     scratch.marks[0] = where(descent.best_violation == 0, descent.best_objective, math.inf)
@@ -290,11 +292,20 @@ def _keep_best(query: Query, method: Method, candidates: Candidates) -> None:
             answer[prices + k] = 0.0
         for k in range(method.task.program.limits):
             answer[prices + method.rows[k]] = numbers_of(descent.multipliers)[WIDTH * k + lane]
+        _forget_terms(query)
+        for k in range(method.task.program.limits if with_terms and optimal else 0):
+            scratch.terms[method.rows[k]] = numbers_of(group_of(method.task.points, 0).terms)[WIDTH * k + lane]
+
+
+@routine
+def _forget_terms(query: Query) -> None:
+    for k in range(query.interior.task.program.limits):
+        group_of(query.scratch, 0).terms[k] = 0.0
 
 
 @routine
 def _judge(query: Query, scratch: Scratch) -> None:
-    """By the model's own formulas, and by no part of the method."""
+    """By the model's own outputs, as `surely_feasible` does."""
     answer, elements = query.answer, query.valuing.inputs
     for i in range(elements):
         scratch.elements[i] = answer[MARKS + i]
@@ -303,6 +314,6 @@ def _judge(query: Query, scratch: Scratch) -> None:
         answer[MARKS + elements + i] = numbers_of(scratch.values)[WIDTH * i]
     _run(query.judging, scratch, scratch.elements, scratch.marks)
     if not numbers_of(scratch.marks)[0] and query.sloping.output_count:
-        _run(query.sloping, scratch, scratch.elements, scratch.slopes)
-        _run(query.judging_terms, scratch, scratch.elements, scratch.marks)
+        _run(query.sloping, scratch, scratch.elements, scratch.terms)
+        _run(query.judging_slopes, scratch, scratch.elements, scratch.marks)
     answer[FEASIBLE] = numbers_of(scratch.marks)[0]

@@ -62,7 +62,7 @@ class Machine:
         layout = Layout(Candidates, unit=size + count, elements=size + count, multipliers=rows)
         self._candidates = Candidates(layout, 1 + proposer.shortlist // WIDTH)
         shared = {"count": proposer.shortlist, "size": size, "parameters": self._parameters}
-        shared |= {"candidates": self._candidates, "scratch": _scratch(tapes, rule)}
+        shared |= {"candidates": self._candidates, "scratch": _scratch(tapes, rule, rows)}
         self._propose: Callable[[], None] = self._propose_in_torch
         if rule:
             self._propose = kernels.propose.bound(Proposing(limits=rows, **rule, **shared))
@@ -136,11 +136,15 @@ class Machine:
         )
 
 
-def _scratch(tapes: dict[str, Tape], rule: dict[str, Any]) -> Scratch:
+def _scratch(tapes: dict[str, Tape], rule: dict[str, Any], rows: int) -> Scratch:
     work = max(part.slots for part in (tapes | rule).values() if isinstance(part, Tape))
     wide = max(rule["network"].width, rule["scaling"].output_count) if rule else 0
     wide, valuing = max(wide, tapes["kinks"].output_count), tapes["valuing"]
-    lengths = {"elements": valuing.inputs, "values": valuing.output_count, "slopes": tapes["sloping"].output_count}
+    lengths = {
+        "elements": valuing.inputs,
+        "values": valuing.output_count,
+        "terms": max(rows, tapes["sloping"].output_count),
+    }
     return Scratch(Layout(Scratch, work=work, signal=wide, spare=wide, marks=3, **lengths), 1)
 
 
@@ -191,10 +195,10 @@ def _rule(model: Model, heads: Heads) -> dict[str, Any]:
 def _verdict(model: Model, copy: Copy, elements: int) -> dict[str, Tape]:
     limits, space, first_slope = model.facts.limits, model.space, elements + model.facts.limits.size
 
-    def plain(known: Tensor) -> Tensor:
-        return surely_feasible(limits, known[elements:], torch.zeros_like(limits.signs))[None].double()
-
     def by_terms(known: Tensor) -> Tensor:
+        return surely_feasible(limits, known[elements:first_slope], known[first_slope:])[None].double()
+
+    def by_slopes(known: Tensor) -> Tensor:
         values, entries = known[elements:first_slope], known[first_slope:]
         terms = copy.zero_slopes.terms(limits, space, known[: space.size], limits.measure(values)[0], entries, False)
         return surely_feasible(limits, values, terms)[None].double()
@@ -203,6 +207,6 @@ def _verdict(model: Model, copy: Copy, elements: int) -> dict[str, Tape]:
     return {
         "valuing": copy.values.tape,
         "sloping": sloping,
-        "judging": tape_of(plain, first_slope),
-        "judging_terms": tape_of(by_terms, first_slope + sloping.output_count) if sloping.output_count else NO_TAPE,
+        "judging": tape_of(by_terms, first_slope + limits.count),
+        "judging_slopes": tape_of(by_slopes, first_slope + sloping.output_count) if sloping.output_count else NO_TAPE,
     }
