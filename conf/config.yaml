@@ -22,6 +22,7 @@ device: cpu # cpu or cuda
 workers: null # processes for a simulator
 timeout: null # seconds after which a simulator call has failed
 executor: null # the address of a Dask scheduler to run a simulator on
+runs: null # a CSV file of a simulator's earlier inputs and outputs
 resume: null # an earlier run's folder: its finished simulator calls are not repeated
 
 hydra:

@@ -24,6 +24,7 @@ from nnopt.solvers.cuckoo import Cuckoo
 from nnopt.solvers.local.method import Local
 from nnopt.solvers.policy.method import Policy
 from nnopt.solvers.solve import solve
+from nnopt.solvers.surrogate.method import Surrogate
 
 __all__ = [
     "Annealing",
@@ -47,6 +48,7 @@ __all__ = [
     "Simulator",
     "SimulatorError",
     "Status",
+    "Surrogate",
     "Training",
     "Truss",
     "catalog",

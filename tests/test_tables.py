@@ -7,7 +7,8 @@ import pytest
 
 import nnopt
 from nnopt.app import tables
-from nnopt.app.tables import read_table, write_designs
+from nnopt.app.tables import write_designs
+from nnopt.problem.csv_table import read_table
 from tests.helpers import mixed_sizes
 
 BEAM = nnopt.catalog.ibeam()

@@ -18,17 +18,18 @@ import nnopt
 from nnopt.app import plots
 from nnopt.app.loading import build, equipped, imported
 from nnopt.app.monitor import Monitor
-from nnopt.app.tables import Table, read_table, write_designs
+from nnopt.app.tables import write_designs
 from nnopt.engine.result import plain
 from nnopt.files import replacing
 from nnopt.problem.checks import unknown
+from nnopt.problem.csv_table import Table, read_table
 from nnopt.problem.variables import Real
 
 # What a sweeper should minimize, and whether every answer is feasible.
 Verdict = tuple[float, bool]
 
 # The settings that name a file or a folder.
-PATHS = ("input", "output", "predictor", "optima", "init", "resume")
+PATHS = ("input", "output", "predictor", "optima", "init", "resume", "runs")
 # The settings that each command reads, beyond those of the problem and its simulator.
 READS = {
     "solve": "solver parameters start refine input output budget seconds seed",

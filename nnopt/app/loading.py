@@ -67,7 +67,7 @@ def build(node: dict[str, Any], group: str, folder: Path = Path()) -> Any:
 
 def equipped(problem: Problem, config: dict[str, Any], journal: Path, cleanup: ExitStack) -> Problem:
     """A simulator's problem with the run's journal, and with the workers that the command line asks for."""
-    changes = {key: config[key] for key in ("workers", "timeout", "executor") if config[key] is not None}
+    changes = {key: config[key] for key in ("workers", "timeout", "executor", "runs") if config[key] is not None}
     if not isinstance(problem.model, Simulator):
         for key in changes:
             raise ValueError(f"{key}= applies to a Simulator, and this problem's model is a torch function")

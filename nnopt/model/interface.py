@@ -28,6 +28,7 @@ class Calls(NamedTuple):
     noisy: bool = False  # values depend on a seed, so that an answer must be measured again on fresh ones
     replications: int = 1  # that are averaged for each design
     interruptible: bool = False  # a deadline or an outage may end a batch of them part-way
+    width: int = 1  # how many can be made at once
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,7 @@ class Facts:
     guarded: bool = False  # it needs its constants cast or moved, or its linear algebra made forgiving
     may_cut: bool = False  # it may cut its gradient, and the budget left no calls to check
     smooth: bool = False  # it is known to have no kink or step
+    rough: bool = False  # its values are rounded or vary a little, so that differences say nothing of its slopes
     hopeless: bool = False  # it gave nothing but NaN
 
     def with_linear(self, jacobian: Tensor) -> Tensor:
@@ -152,6 +154,16 @@ class Model(Protocol):
         """If the model has a copy. Whoever runs it pays for its rows, and has the model confirm what they keep.
 
         If they are `held`, its program keeps the designs in the smooth pieces that they lie in.
+        """
+
+    @property
+    def earlier_count(self) -> int:
+        """It changes when `earlier` does."""
+
+    def earlier(self, others: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        """Designs, parameters and values that no search of this run has asked for, if calls are costly.
+
+        A parameter that the model does not take comes from `others` (P, 1 or n).
         """
 
     def snapshot(self, if_faster: bool = False) -> Model | None:

@@ -53,7 +53,7 @@ def write(path: str | os.PathLike[str], saved: Saved) -> None:
         "outputs": facts.limits.outputs,
         "spread": facts.limits.spread,
         "traits": {"order": facts.derivatives, "footprint": facts.footprint, "separable": facts.separable},
-        "smooth": facts.smooth,
+        "texture": {"smooth": facts.smooth, "rough": facts.rough},
         "settings": settings,
         "method": saved.method,
         "report": saved.report.to_dict(),
@@ -72,7 +72,7 @@ def read(path: str | os.PathLike[str], problem: Problem, device: torch.device, b
     outputs, traits = {name: tuple(shape) for name, shape in about["outputs"].items()}, about["traits"]
     limits = Limits(problem, outputs, device).calibrated(tensors["typical"], about["spread"])
     facts = Facts(limits, traits["order"], traits["footprint"], traits["separable"], tensors.get("slopes"))
-    facts = fingerprint.check_values(problem, device, replace(facts, smooth=about.get("smooth", False)), str(path))
+    facts = fingerprint.check_values(problem, device, replace(facts, **about.get("texture", {})), str(path))
     if "body.sample" in tensors and build is None:
         raise ValueError(
             f"{path} was trained by {about['method']} with a network of your own, whose code is not in the file. "

@@ -59,6 +59,8 @@ def unknown(what: str, name: Any, known: Iterable[str]) -> ValueError:
 
 def describe(method: Any) -> str:
     """A solver or training method by its name and, for a dataclass, the settings that are not the defaults."""
+    if isinstance(description := getattr(method, "description", None), str):
+        return description
     changed = []
     for field in dataclasses.fields(method) if dataclasses.is_dataclass(method) else ():
         value = getattr(method, field.name, field.default)

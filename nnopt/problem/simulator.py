@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from concurrent.futures import Executor
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from nnopt.problem.checks import check_count, check_positive
@@ -25,6 +25,8 @@ class Simulator:
         journal: a SQLite file that keeps every answered call, so that a later run need not repeat it.
         version: ties journals and predictors to the function's code; change it when that changes. Without it, a
             journal is checked against the function.
+        runs: earlier inputs and outputs, as a DataFrame, a dict of columns or the path of a CSV file. They guide
+            `Surrogate` and training, as a journal's calls do, but an answer never rests on them.
     """
 
     function: Callable[..., Any]
@@ -36,6 +38,7 @@ class Simulator:
     timeout: float | None = None
     journal: str | os.PathLike[str] | None = None
     version: str | int | None = None
+    runs: Any = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not callable(self.function):

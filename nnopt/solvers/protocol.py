@@ -59,8 +59,8 @@ def validate(solver: Any, problem: Problem) -> None:
         )
     if not callable(getattr(solver, "search", None)):
         raise TypeError(
-            "solver must be Policy(), Annealing(), Cuckoo(), Local(), None or an object with a `search` method, "
-            f"got {solver!r:.80}"
+            "solver must be Policy(), Annealing(), Cuckoo(), Local(), Surrogate(), None or an object with a `search` "
+            f"method, got {solver!r:.80}"
         )
     if not inspect.isgeneratorfunction(solver.search):
         raise TypeError(f"{type(solver).__name__}.search must be a generator: `yield` after each step")

@@ -50,7 +50,7 @@ def solve(
     """Finds the best design for one set of parameters, or for a batch of them.
 
     Args:
-        solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()` or your own; None picks one for the problem.
+        solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()`, `Surrogate()` or your own; None picks one for the problem.
         parameters: a dict by name, or a DataFrame. One more leading axis makes a batch. If a tensor among them requires
             a gradient, the result's `x`, `objective` and `outputs` carry it.
         start: the same for a design; or an earlier Result, which brings its multipliers along.
@@ -71,7 +71,7 @@ def solve(
         if (probe := probe_batch(connection, problem, batch, allowance)) is None:
             return empty_result(problem, batch, describe(solver or Local()))
         model = probe.model
-        solver = default_solver(model, len(batch.seeds)) if solver is None else solver
+        solver = default_solver(model, len(batch.seeds), allowance.calls) if solver is None else solver
         job = solving(model, solver, refine, allowance.calls)._replace(history=HISTORY_POINTS)
         result = assemble(model, batch, drive(model, batch, allowance, job, probe, callback), describe(solver), began)
     return carrying_gradients(result, parameters)

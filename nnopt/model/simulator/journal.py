@@ -79,6 +79,20 @@ class Journal:
         # An outcome that is text is an error, and the call is due another try.
         return [found if row and isinstance(found := json.loads(row[0]), dict) else None for row in rows]
 
+    def every(self, most: int) -> Iterator[tuple[str, Outputs]]:
+        """Keys and outputs, without the calls that were made `again`."""
+        query = "SELECT arguments, outcome FROM calls WHERE arguments NOT LIKE '% again' LIMIT ?"
+        with self._reporting():
+            rows = self._database.execute(query, (most,)).fetchall()
+        return ((key, found) for key, text in rows if isinstance(found := json.loads(text), dict))
+
+    def repeated(self) -> list[tuple[Outputs, Outputs]]:
+        """Both answers to each call that was made `again`."""
+        with self._reporting():
+            rows = self._database.execute("SELECT arguments FROM calls WHERE arguments LIKE '% again'").fetchall()
+        pairs = (self.get([key.removesuffix(" again"), key]) for (key,) in rows)
+        return [(first, second) for first, second in pairs if first and second]
+
     def put(self, calls: Iterable[tuple[str, Outputs]]) -> None:
         if rows := [(key, json.dumps(outputs)) for key, outputs in calls]:
             with self._reporting(), self._database:

@@ -1,9 +1,12 @@
 """A simulator as a `Model`."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from nnopt.model.interface import Facts, Health, Reading, Request, Route
+from nnopt.model.simulator.earlier import MOST_RUNS, Runs, journaled, read_runs
 from nnopt.model.simulator.simulation import Simulation
 
 
@@ -14,6 +17,12 @@ class SimulatorModel:
         self.problem, self.device, self.calls = simulation.problem, simulation.device, simulation.calls
         self.space, self.facts, self._simulation = self.problem.spaces(self.device)[0], facts, simulation
         simulation.expect(facts.limits.outputs)
+        table, self._journal_is_read = simulation.simulator.runs, False
+        self._runs = [] if table is None or facts.hopeless else [read_runs(table, self.problem, facts.limits)]
+        self._runs += [journaled(simulation.first_calls, self.problem, facts.limits)]
+
+    def note_roughness(self, rough: bool) -> None:
+        self.facts = replace(self.facts, rough=rough)
 
     @property
     def health(self) -> Health:
@@ -44,6 +53,20 @@ class SimulatorModel:
 
     def compiled(self, x: Tensor, parameters: Tensor, held: bool = False) -> None:
         return None
+
+    @property
+    def earlier_count(self) -> int:
+        """A journal's calls join only once the function has had to answer one. Until then this may be the very run that
+        wrote them, which must take the same course again.
+        """
+        replay = self._simulation.replay
+        if replay and replay.has_left_its_course and not self._journal_is_read:
+            self._runs += [journaled(replay.unseen(MOST_RUNS), self.problem, self.facts.limits)]
+            self._journal_is_read = True
+        return sum(runs.size for runs in self._runs)
+
+    def earlier(self, others: Tensor) -> tuple[Tensor, Tensor, Tensor] | None:
+        return Runs.joined(self._runs).stacked(self.facts.limits, others) if self.earlier_count else None
 
     def snapshot(self, if_faster: bool = False) -> None:
         return None

@@ -3,6 +3,7 @@
 import math
 import time
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from nnopt.model.budget import Budget
 from nnopt.model.interface import Facts, Purpose, Request
 from nnopt.model.probing import Probe, Survey, calibrated, samples
 from nnopt.model.simulator.model import SimulatorModel
+from nnopt.model.simulator.replay import MOST_JITTER
 from nnopt.model.simulator.simulation import Simulation
 from nnopt.problem.batches import take
 from nnopt.problem.limits import Limits
@@ -19,6 +21,7 @@ SAMPLES = 3
 FAILURES, RETRIED = 32, 4
 # One design is repeated to see that its values are, if the budget has this many left.
 REPEAT_FROM, REPEAT_TOLERANCE = 4, 1e-9
+DIGITS = 10  # that differences need
 
 
 def probe_simulator(simulation: Simulation, survey: Survey) -> Probe:
@@ -42,17 +45,32 @@ def probe_simulator(simulation: Simulation, survey: Survey) -> Probe:
     limits = Limits(problem, simulation.shapes, device)
     values = limits.stack(sample.inputs | sample.outputs)
     values = torch.nn.functional.pad(values, (len(owner) - values.shape[1], 0), value=math.nan)
-    model = SimulatorModel(simulation, Facts(calibrated(limits, values)))
+    limits = calibrated(limits, values)
+    model, rough = SimulatorModel(simulation, Facts(limits)), _is_rounded(limits, values[:, 1:])
     if survey.searching and budget.remaining >= REPEAT_FROM and not budget.late:
         at = values.isfinite().sum(0).argmax()[None]
         again = model.evaluate(request(x[:, at], owner[at], "repeat")).values
-        mismatch = model.facts.limits.first_mismatch(values[:, at], again, REPEAT_TOLERANCE)
-        if mismatch and not again.isnan().any():
+        again = values[:, at] if again.isnan().any() else again
+        if mismatch := limits.first_mismatch(values[:, at], again, MOST_JITTER):
             raise ValueError(
-                f"the simulator gives different values for the same design ({mismatch}). A random simulator "
+                f"the simulator gives very different values for the same design ({mismatch}). A random simulator "
                 "must take a `seed` argument and draw all its random numbers from it, as in np.random.default_rng(seed)"
             )
+        rough |= limits.first_mismatch(values[:, at], again, REPEAT_TOLERANCE) is not None
+    model.note_roughness(rough)
     return Probe(model, budget.evaluations, x, owner, values, seconds=time.perf_counter() - budget.began)
+
+
+def _is_rounded(limits: Limits, values: Tensor) -> bool:
+    """Whether a judged output varies, and has only a few digits at random designs: as if printed, or in float32."""
+    rows = {limits.objective_row, *limits.value_rows.tolist()}
+    for row in (values[row].tolist() for name in limits.outputs for row in limits.rows[name] if row in rows):
+        numbers = {number for number in row if math.isfinite(number)}
+        short = (float(f"{number:.{DIGITS}g}") == number or float(np.float32(number)) == number for number in numbers)
+        with np.errstate(over="ignore"):
+            if len(numbers) > 1 and all(short):
+                return True
+    return False
 
 
 def _other_designs(

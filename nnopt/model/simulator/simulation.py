@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from nnopt.model.interface import Calls, Purpose, Request
-from nnopt.model.simulator.journal import Arguments, Journal
+from nnopt.model.simulator.earlier import read_runs
+from nnopt.model.simulator.journal import Arguments, Journal, Outputs
 from nnopt.model.simulator.outcomes import (
     Outcome,
     SimulatorError,
@@ -42,7 +43,8 @@ class Sample(NamedTuple):
 class Simulation:
     def __init__(self, problem: Problem, simulator: Simulator, device: torch.device) -> None:
         self.problem, self.simulator, self.device, self.random = problem, simulator, device, simulator.random
-        self.calls = Calls(costly=True, noisy=self.random, replications=simulator.replications, interruptible=True)
+        if simulator.runs is not None:
+            read_runs(simulator.runs, problem, None)
         self.shapes: Shapes = {}
         self.undefined_shapes: Shapes = {}  # of a failed answer, so perhaps not the real ones
         self.failures = 0
@@ -54,6 +56,10 @@ class Simulation:
         self._worked: deque[Arguments] = deque(maxlen=RETRIES)
         self._fatal: dict[str, str] = {}  # calls that hung or killed their workers, too costly to try twice in a run
         self.workers = Workers(simulator)
+        width = max(1, (self.workers.width() or 1) // simulator.replications)
+        self.calls = Calls(True, self.random, simulator.replications, interruptible=True, width=width)
+        self.first_calls: list[tuple[Arguments, Outputs]] = []  # the probe's
+        self._probing = True
         self.replay = None
         if simulator.journal is not None:
             names = [*problem.arguments, *(["seed"] if self.random else [])]
@@ -67,7 +73,7 @@ class Simulation:
 
     def expect(self, shapes: Shapes) -> None:
         """From now on, a call that gives other outputs than these has failed."""
-        self.shapes = shapes
+        self.shapes, self._probing = shapes, False
 
     def give_up(self) -> SimulatorError:
         """The error for a simulator that has only failed."""
@@ -214,6 +220,7 @@ class Simulation:
         if isinstance(outcome, dict) and self._fits(outcome):
             self._streak = 0
             self._worked.append(call)
+            self.first_calls += [(call, outcome)] * (self._probing and not self.random)
             return outcome
         failure = fault(outcome, self.problem.objective)
         if isinstance(outcome, dict):

@@ -22,7 +22,7 @@ PRODUCTS = 8  # operations for each element that a model produces, beyond which 
 
 
 class TorchModel:
-    calls, health = Calls(), Health()
+    calls, health, earlier_count = Calls(), Health(), 0
 
     def __init__(self, caller: Caller, facts: Facts, known: Known | None = None) -> None:
         """Without what a probe has made `known`, the model is recorded when its derivatives are first needed."""
@@ -85,6 +85,9 @@ class TorchModel:
         compiled = self._from_copy(pose)
         self._path = "compiled" if compiled else self._path
         return compiled
+
+    def earlier(self, others: Tensor) -> None:
+        return None
 
     def snapshot(self, if_faster: bool = False) -> TorchModel | None:
         copy, limits = self._known and self._known.copy, self.facts.limits

@@ -1,0 +1,1 @@
+"""`Surrogate`: the solver for costly simulators."""

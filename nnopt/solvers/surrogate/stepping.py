@@ -1,0 +1,75 @@
+"""The optimum of a fit within a trust region, by the interior-point method."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nnopt.engine.programs import stacked
+from nnopt.nlp.batch import COLD, Outcome, Programs, minimize
+from nnopt.nlp.structure import dense
+from nnopt.problem.checks import Array
+from nnopt.solvers.surrogate.fit import Fit
+from nnopt.solvers.surrogate.process import Mean
+
+MOST_ITERATIONS = 40
+TOLERANCE = 1e-7  # in each function's own variation
+
+
+class Region(NamedTuple):
+    """For m searches. Only the F real coordinates move, within the unit box."""
+
+    places: Tensor  # (m, all features): where each begins, which is the middle of its region
+    real: int
+    radius: float
+    equality: Tensor  # (K − 1,)
+
+
+class Steps(NamedTuple):
+    places: Tensor  # (m, all features)
+    functions: Tensor  # (K, m), as they were searched
+    multipliers: Tensor  # (K − 1, m)
+    met: Tensor  # (m,): whether the fitted limits are
+
+
+def search_fit(fit: Fit, region: Region, margins: Tensor, tilts: Tensor | None = None) -> Steps:
+    """`margins` (K, m) are added to the functions, and `tilts` (K, m, F) to their slopes across the radius."""
+    (places, real, radius, equality), mean, count = region, Mean(fit.process), len(region.places)
+    low, high = (-places[:, :real] / radius).clamp(min=-1), ((1 - places[:, :real]) / radius).clamp(max=1)
+    span, start, stretch = high - low, fit.at(places), radius / fit.scale
+    offsets, ones = fit.offsets + margins, places.new_ones(len(equality) + 1, 1)
+
+    def functions(step: Tensor, at: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        z = start[at] + torch.nn.functional.pad(stretch * step, (0, places.shape[1] - real))
+        values, gradients, hessians = mean(z, shares)
+        values, gradients = values + offsets[:, at], stretch * gradients[..., :real]
+        if tilts is not None:
+            values, gradients = values + (tilts[:, at] * step).sum(2), gradients + tilts[:, at]
+        return values, gradients, None if hessians is None else stretch**2 * hessians[:, :real, :real]
+
+    def feed(point: Array, programs: Array, weights: Array) -> Array:
+        """The region's ball is the last limit."""
+        at, shares = torch.from_numpy(programs), torch.from_numpy(weights)
+        step = low[at] + span[at] * torch.from_numpy(point).T
+        values, gradients, hessians = functions(step, at, shares[:-1])
+        assert hessians is not None
+        hessians.diagonal(0, 1, 2).add_(2 * shares[-1, :, None])
+        residuals = torch.cat([values[1:], step.square().sum(1)[None] - 1])
+        jacobian = (torch.cat([gradients, 2 * step[None]]) * span[at]).mT
+        return stacked(values[0], residuals, ones, jacobian, (hessians * span[at, None] * span[at, :, None]).permute(1, 2, 0))
+
+    box, limits = np.ones(real), len(equality) + 1
+    structure = dense(0 * box, box, box, np.append(equality, False), np.ones(limits), diagonal=False)
+    solved = Outcome((-low / span).T.numpy().copy(), np.zeros((limits, count)))
+    for iteration, _ in enumerate(minimize(Programs(structure, TOLERANCE, 1.0, feed=feed), solved, COLD)):
+        if iteration == MOST_ITERATIONS:
+            break
+    unit = torch.from_numpy(solved.best).T
+    step = low + span * unit
+    moved = places[:, :real] + radius * step
+    # Exactly on the box's own bounds.
+    moved = moved.masked_fill((unit == 0) & (low > -1), 0).masked_fill((unit == 1) & (high < 1), 1)
+    values = functions(step, torch.arange(count, device="cpu"), None)[0]
+    multipliers = torch.from_numpy(solved.multipliers[:-1] * solved.converged)
+    return Steps(torch.cat([moved, places[:, real:]], 1), values, multipliers, torch.from_numpy(solved.violation == 0))
