@@ -33,7 +33,9 @@ def black_box(problem):
 
     def function(**values):
         outputs = problem.model(**{name: torch.tensor(values[name], dtype=torch.float64) for name in problem.arguments})
-        return {name: value.tolist() for name, value in outputs.items()} if isinstance(outputs, dict) else float(outputs)
+        return (
+            {name: value.tolist() for name, value in outputs.items()} if isinstance(outputs, dict) else float(outputs)
+        )
 
     names = ("variables", "parameters", "minimize", "limits")
     return nnopt.Problem(nnopt.Simulator(function), **{name: getattr(problem, name) for name in names})

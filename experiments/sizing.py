@@ -14,7 +14,12 @@ def sections(seed=0):
     """40 made-up sections as (area, inertia, modulus, least radius), listed by family: I, box, tube and channel."""
     random, table = np.random.default_rng(seed), {}
     # Each family's area, inertia and least radius, as multiples of the powers of its depth.
-    families = {"I": (0.075, 0.0125, 0.11), "B": (0.17, 0.026, 0.39), "T": (0.11, 0.013, 0.34), "C": (0.09, 0.0135, 0.10)}
+    families = {
+        "I": (0.075, 0.0125, 0.11),
+        "B": (0.17, 0.026, 0.39),
+        "T": (0.11, 0.013, 0.34),
+        "C": (0.09, 0.0135, 0.10),
+    }
     for (name, shape), size in itertools.product(families.items(), range(10)):
         depth, (thick, spread, wide) = 90 * 1.17**size * random.uniform(0.96, 1.04), random.uniform(0.88, 1.12, 3)
         area, inertia = shape[0] * thick * depth**2, shape[1] * thick * spread * depth**4

@@ -28,7 +28,7 @@ STREAMS = 64  # instances take different random starts, so that their blind spot
 # Portions begin small, since a label's cost is not known yet, and grow by this factor.
 FIRST_PORTION, FIRST_COSTLY_PORTION, GROWTH, LARGEST_PORTION = 64, 8, 8, 16384
 # A portion is sized as if each label took this many times the calls, and the time, that the last ones did.
-CALLS_MARGIN, TIME_MARGIN = 2, 1.5
+CALLS_MARGIN, TIME_MARGIN = 3, 1.5
 # A last portion is not worth its overhead below this many labels, or this share of those made.
 FEWEST, LEAST_SHARE = 4, 1 / 16
 # If the clock left no feasible label, this many are tried again with up to this share of the stage.

@@ -28,8 +28,9 @@ from nnopt.problem.ranking import Evaluation
 from nnopt.solvers.defaults import default_solver
 from nnopt.solvers.local.descent import correct, descend, polish
 from nnopt.solvers.local.neighborhood import climb
-from nnopt.solvers.protocol import Solver
+from nnopt.solvers.protocol import Solver, run
 from nnopt.solvers.solve import search_and_refine
+from nnopt.solvers.surrogate.method import Surrogate
 
 CHOOSING_SHARE = 1 / 3  # of a tight budget, that may go to choosing a head rather than to improving on it
 DESCENT_CALLS = 12  # that the budget must have for each candidate, for all of them to be refined
@@ -39,6 +40,8 @@ UNLIKELY = 0.02  # a costly call is not made for a head that is less likely than
 SAME_BASIN, MISSES = 0.02, 8
 # A trust region's first radius is 8 times the distance that it is told, so these make it one usual miss, and two.
 FIRST_DISTANCE, SECOND_DISTANCE = 1 / 8, 1 / 4
+# Where differences say nothing, a fit refines: with this many calls for each variable, from this share of the box.
+ROUGH_CALLS, ROUGH_RADIUS = 6, 0.02
 HOPEFUL = 0.5  # a second basin is tried if its candidate is within this share of the best objective
 
 
@@ -85,7 +88,9 @@ class Query:
     def __init__(self, search: Search, proposer: Proposer, refine: bool, started: bool = False) -> None:
         self.search, self.proposer, self.refine, self.started = search, proposer, refine, started
         self.inside = search.parameters.clamp(proposer.domain.low, proposer.domain.high)
-        affordable = search.remaining * (CHOOSING_SHARE if refine and len(search.space.free) else 1)
+        affordable = search.remaining * (
+            CHOOSING_SHARE if refine and len(search.space.free) and not search.costly else 1
+        )
         self.count = count = int(max(1, min(proposer.shortlist, affordable)))
         self.x, scores, self._retreats, self._multipliers = proposer.candidates(
             search.space, self.inside, search.referee.tiled(count), count
@@ -127,6 +132,11 @@ class Query:
     def finish(self, solver: Solver | None = None) -> Steps[None]:
         """Instances that remain unsolved go to the `solver`, or else to the default one."""
         search, best = self.search, self.search.incumbent
+        if self.refine and search.costly and search.remaining < math.inf:
+            # The calls may run out, so it begins as an unrefined query does.
+            if not self.found.feasible.all():
+                yield from self._repair()
+            self.started = True
         if self.refine:
             yield from self._refine()
         elif self._curved and not self.found.feasible.all():
@@ -142,8 +152,12 @@ class Query:
             solver = solver or default_solver(search.model, 1 if search.instances == 1 else math.inf)
             with search.only(unsolved) as part:
                 yield from search_and_refine(part, solver, refine=True)
-        if self.refine:
+        if self.refine and not search.facts.rough:
             yield from polish(search)
+
+    @property
+    def _for_rough(self) -> Surrogate:
+        return Surrogate(descents=1, calls=ROUGH_CALLS * (self.search.size + 1), radius=ROUGH_RADIUS)
 
     @cached_property
     def _promise(self) -> Tensor:
@@ -165,7 +179,13 @@ class Query:
             safe = self._retreats(at, take(search.parameters, owner))
             met = repair.retreat(search, x, owner, take(self.found.residuals, at), safe)
             owner, x = owner[~met], x[:, ~met]
-        if len(owner) and len(search.space.free) and search.limits.count:
+        if len(owner) and search.facts.rough and len(search.space.free):
+            with search.only(owner) as part:
+                for step in run(self._for_rough, part):
+                    yield step
+                    if part.incumbent.feasible.all():
+                        break
+        elif len(owner) and len(search.space.free) and search.limits.count:
             yield from repair.gauss_newton(search, x, owner)
         if self._multipliers and not best.feasible.all():
             yield from self._descend()
@@ -206,6 +226,9 @@ class Query:
 
     def _refine(self) -> Steps[None]:
         search, space = self.search, self.search.space
+        if search.facts.rough and len(space.free):
+            yield from run(self._for_rough, search)
+            return
         if len(space.free):
             yield from self._descend()
         if search.costly and len(space.free) and self.count > 1:

@@ -35,6 +35,8 @@ class Report:
         raw, refined: `predict` with `refine=False` and with `refine=True`.
         break_even: the refined queries after which training has cost less time than solving each would.
         center_share: of `CenterBoundary`'s samples, those whose optimum is on no bound.
+        surrogate_calls, surrogate_error: of a fit that stood in for the model in training; the second is its median
+            relative error in the objective, at designs that it had not seen. No other figure comes from it.
         outage: the simulator's error, if it stopped working and so ended training. It is not saved.
         details: for plots, and not saved: parameters, true and predicted designs, and raw gaps.
     """
@@ -49,6 +51,8 @@ class Report:
     training_evaluations: int = 0
     break_even: float = math.nan
     center_share: float = math.nan
+    surrogate_calls: int = 0
+    surrogate_error: float = math.nan
     outage: str | None = None
     details: dict[str, Tensor] = field(default_factory=dict, repr=False, compare=False)
 
@@ -98,6 +102,14 @@ class Report:
             cost += ", and does not pay for itself"
         if not math.isnan(self.training_seconds):
             lines.append(cost + ".")
+        if self.surrogate_calls:
+            error = (
+                "" if math.isnan(self.surrogate_error) else f", whose objective was off by {self.surrogate_error:.0e}"
+            )
+            lines.append(
+                f"The network learned from a surrogate of {self.surrogate_calls:,} calls{error}. "
+                "Every figure above comes from further, real calls."
+            )
         if not math.isnan(self.center_share):
             lines.append(f"Center samples: {self.center_share:.1%}.")
         return "\n".join(lines)

@@ -103,6 +103,7 @@ def train(
                 if isinstance(proposer, CenterAndBoundary):
                     report = replace(report, center_share=proposer.center_share(training.space))
                     proposer = proposer if table is None else proposer.storing(_all_solved(stage, unseen, best))
+        report = replace(report, surrogate_calls=training.stand_in[0], surrogate_error=training.stand_in[1])
         if (outage := model.health.outage) is not None:
             report = Report(outage=outage)
             warnings.warn(str(report), stacklevel=2)

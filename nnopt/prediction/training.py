@@ -42,6 +42,7 @@ class Training:
         self.device, self.space = self.model.device, self.model.problem.spaces(self.model.device)[0]
         self.inputs, self.size = len(self.domain.low), self.space.size
         self._last_calls = 0.0
+        self.stand_in = 0, math.nan  # the calls and the error of a fit that gave the labels, if one did
 
     def examples(self, count: int) -> tuple[Tensor, Tensor]:
         """Inputs (n, inputs) and their optima (n, size) in the unit box, in float32, for `count` new instances.
@@ -87,6 +88,9 @@ class Training:
     def log(self, metrics: Metrics) -> None:
         """Tells the callback, and so TensorBoard."""
         self.labeler.reporter.tell(metrics)
+
+    def note_stand_in(self, calls: int, error: float) -> None:
+        self.stand_in = calls, error
 
     def labels(self, count: int) -> Labels:
         """`examples`, as parameters and codes."""

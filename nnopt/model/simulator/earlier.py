@@ -84,7 +84,10 @@ def journaled(calls: list[tuple[Arguments, Outputs]], problem: Problem, limits: 
     kinds, rows = {name: (problem.variables | problem.parameters)[name] for name in problem.arguments}, []
     for arguments, outputs in calls:
         with suppress(ValueError):
-            codes = {name: kind.encode(torch.tensor(arguments[name], dtype=torch.float64), name) for name, kind in kinds.items()}
+            codes = {
+                name: kind.encode(torch.tensor(arguments[name], dtype=torch.float64), name)
+                for name, kind in kinds.items()
+            }
             shapes = {name: np.shape(value) for name, value in outputs.items()}
             if shapes == limits.outputs and all(codes[name].shape == kind.shape for name, kind in kinds.items()):
                 rows.append((codes, outputs))

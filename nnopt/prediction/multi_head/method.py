@@ -10,12 +10,16 @@ trains only the head nearest to it, so that a head can own a branch:
     3. With derivatives, inequalities and one optimum, it also learns from the objective and violation: see `direct`.
     4. `calibration` on held-out labels decides which heads to keep, and how many a query evaluates.
     5. With second derivatives, `pricing` adds the multipliers to the network's outputs.
+
+Where calls are too few for that, `prediction.stand_in` gives the labels.
 """
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
+from nnopt.prediction import stand_in
 from nnopt.prediction.continuing import carried_over
 from nnopt.prediction.labels import Labels
 from nnopt.prediction.modules import Body, Build, check_build
@@ -99,6 +103,11 @@ class MultiHead:
             raise ValueError(f"labels={self.labels} has no use with optima, which are the labels")
         if self.network is not None:  # a mistake in it should not wait for the labels
             Body.built(self.network, training.inputs, planning.WIDTH, training.labeler.seed, training.device)
+        if stand_in.suits(training):
+            fit = stand_in.StandIn(training)
+            heads = fit.train(partial(self._on_labels, training))
+            training.note_stand_in(fit.calls, fit.error)
+            return heads
         pilot = solve_pilot(training, self.labels) if training.given is None else training.given
         labels = training.labeler.solvable(pilot)
         plan = self._plan(training, pilot, has_several_optima(training, labels))
@@ -111,6 +120,18 @@ class MultiHead:
             heads = calibrate(training.space, heads, fitting.validation, prune=self.heads is None)
             heads = fitting.priced(heads)
         return heads
+
+    def _on_labels(self, training: Training, labels: Labels, several_optima: bool, before: Heads | None) -> Heads:
+        """Half of the steps, on labels that cost no calls."""
+        layers = planning.default_layers(training, several_optima) if self.layers is None else self.layers
+        count, steps = self.heads or (planning.HEADS if several_optima else 1), self.steps or planning.STEPS_FOR_FEW
+        plan = Plan(several_optima, count, layers, max(1, steps // 2), 0, "labels", 0)
+        if before is None and isinstance(training.init, Heads):
+            before = _grown(training, plan, training.init)
+        fitting = Fitting(training, heads := before or self._fresh(training, plan, labels), plan, labels)
+        with training.interruptible():
+            fitting.run(warm=False)
+        return calibrate(training.space, heads, fitting.validation, prune=False)
 
     def _plan(self, training: Training, pilot: Labels, several_optima: bool) -> Plan:
         layers = planning.default_layers(training, several_optima) if self.layers is None else self.layers

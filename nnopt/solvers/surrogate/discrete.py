@@ -32,20 +32,29 @@ def mutated(features: Features, x: Tensor, reach: float, random: torch.Generator
     return x
 
 
-def rivals(fit: Fit, features: Features, center: Tensor, prices: Tensor | None, count: int, random: torch.Generator) -> Tensor:
+def rivals(
+    fit: Fit, features: Features, center: Tensor, multipliers: Tensor | None, count: int, random: torch.Generator
+) -> Tensor:
     """Other discrete parts for the center, which promise the most once the real variables have followed them."""
     x = mutated(features, center.repeat(1, RIVAL_CANDIDATES), 1.0, random).unique(dim=1)
     x = x[:, (x != center).any(0)]
     mean, deviations = fit.moments(features(x))
-    if prices is None or len(prices) != len(mean) - 1:
+    if multipliers is None:
         scores = mean[1:].relu().sum(0) * 1e3 + mean[0] - deviations[0]
     else:
-        scores = mean[0] - deviations[0] + (prices * fit.units[1:] / fit.units[0] / 2) @ mean[1:]
+        scores = mean[0] - deviations[0] + multipliers @ mean[1:]
     return x[:, scores.argsort()[:count]]
 
 
 def most_hopeful(
-    fit: Fit, features: Features, calls: Calls, own: Tensor, equality: Tensor, center: int, count: int, random: torch.Generator
+    fit: Fit,
+    features: Features,
+    calls: Calls,
+    own: Tensor,
+    equality: Tensor,
+    center: int,
+    count: int,
+    random: torch.Generator,
 ) -> Tensor:
     """Designs that have not been answered, by expected improvement times the chance of meeting the limits.
 
@@ -67,7 +76,10 @@ def most_hopeful(
         if fresh:
             tried |= fresh.keys()
             x = x.new_tensor(list(fresh)).T
-            found, scores = torch.cat([found, x], 1), torch.cat([scores, _hope(fit, features(x), equality, best, feasible)])
+            found, scores = (
+                torch.cat([found, x], 1),
+                torch.cat([scores, _hope(fit, features(x), equality, best, feasible)]),
+            )
             parents = torch.cat([calls.x[:, center, None], found[:, scores.argsort(descending=True)[:PARENTS]]], 1)
     return found[:, scores.argsort(descending=True)[:count]]
 

@@ -27,7 +27,9 @@ class Features:
             unit, rate = _scaled(columns.T, columns.amin(0)[:, None], columns.amax(0)[:, None])
             self._tables += [(row, unit) for row in range(rows.start, rows.stop)]
             rates += [rate] * (rows.stop - rows.start)
-        self.parts = [(row, table.shape[1]) for row, table in self._tables if table.shape[1] > 1]  # rows, and their counts
+        self.parts = [
+            (row, table.shape[1]) for row, table in self._tables if table.shape[1] > 1
+        ]  # rows, and their counts
         self._rows = torch.cat([space.free, space.stepped[~parts[space.stepped]]])
         self._low, self._high, self._open = (part[self._rows] for part in (space.low, space.high, space.open))
         self._own_rates = _scaled(self._low, self._low, self._high)[1].masked_fill(self._open[:, 0], 0)

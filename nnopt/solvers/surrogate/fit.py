@@ -42,21 +42,31 @@ class Calls(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """Its functions are in units of their own variation, and a point is z = (place − center) / scale."""
+    """Its functions are in units of their own variation, and a point is z = (place − center) · metric / scale."""
 
     process: Process  # of K functions: the objective, the M residuals, and perhaps failure
     center: Tensor  # (F,)
+    metric: Tensor  # (F, F), symmetric
     scale: float
     offsets: Tensor  # (K, 1): a function is its process plus this
     units: Tensor  # (K,)
     logarithmic: Tensor  # (K,)
+    origin: float  # of the objective, in its units
 
     def at(self, places: Tensor) -> Tensor:
-        return (places - self.center) / self.scale
+        return (places - self.center) @ self.metric / self.scale
 
     def moments(self, places: Tensor) -> tuple[Tensor, Tensor]:
         mean, deviation = self.process.moments(self.at(places))
         return mean + self.offsets, deviation
+
+    def functions_of(self, calls: Calls) -> Tensor:
+        """(1 + M, n): what other calls gave, on this fit's scales."""
+        count = len(calls.functions)
+        functions = torch.where(self.logarithmic[:count, None], _logarithms(calls)[0], calls.functions)
+        functions = functions / self.units[:count, None]
+        functions[0] -= self.origin
+        return functions
 
     @property
     def smoothed(self) -> Tensor:
@@ -71,7 +81,7 @@ class Fitter:
         self._settings = first_settings(2 * functions + 1, len(rates))
         self._new = torch.ones(len(self._settings), dtype=torch.bool, device="cpu")
 
-    def __call__(self, calls: Calls, center: Tensor, scale: float, steps: int | None = None) -> Fit:
+    def __call__(self, calls: Calls, center: Tensor, metric: Tensor, scale: float, steps: int | None = None) -> Fit:
         """The calls are in order of their distance from the center."""
         failed, count = calls.functions[0].isnan(), self._count
         logarithms, slopes = _logarithms(calls)
@@ -86,7 +96,7 @@ class Fitter:
         units = units.maximum(1e-4 * finite(spread).mean(1)).maximum(RESOLUTION * origin[:, 0].abs()).clamp(min=1e-150)
         if steps is None:
             steps = FIRST_STEPS if self._new[rows].any() else 1 if len(rows) > MANY_OUTPUTS else STEPS
-        y, z = (values - origin) / units[:, None], (calls.places - center) / scale
+        y, z = (values - origin) / units[:, None], (calls.places - center) @ metric / scale
         process = fitted(z, self._rates * scale, y, self._settings[rows], steps)
         self._settings[rows], self._new[rows] = process.settings, False
 
@@ -96,9 +106,9 @@ class Fitter:
         logarithmic = evidence[count:-1] + slopes > evidence[:count]
         chosen = torch.arange(count, device="cpu") + count * logarithmic
         kept = torch.searchsorted(rows, torch.cat([chosen, rows[rows == 2 * count]]))
-        offsets = (origin / units[:, None])[kept]
-        offsets[0] = 0
-        return Fit(process.only(kept), center, scale, offsets, units[kept], rows[kept].ge(count) & rows[kept].lt(2 * count))
+        offsets, logarithmic = (origin / units[:, None])[kept], (rows[kept] >= count) & (rows[kept] < 2 * count)
+        level, offsets[0] = float(offsets[0]), 0
+        return Fit(process.only(kept), center, metric, scale, offsets, units[kept], logarithmic, level)
 
 
 def _logarithms(calls: Calls) -> tuple[Tensor, Tensor]:

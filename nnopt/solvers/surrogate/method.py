@@ -89,4 +89,4 @@ class Surrogate:
                 own[row] = own[row].joined(new)
                 campaigns[row].learn(new.calls(campaigns[row].features, search.limits))
             left = {row: left[row] - x.shape[1] for row, x in proposed.items() if left[row] > x.shape[1]}
-            yield {"trust_radius": sum(campaigns[row].radius for row in proposed) / len(proposed)}
+            yield {"trust_radius": sum(campaigns[row].region.radius for row in proposed) / len(proposed)}

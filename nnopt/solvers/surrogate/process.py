@@ -25,6 +25,7 @@ MEANS = (-1.0, -2.0, -3.0, -4.0, -1.0, -9.0, -9.0, -12.0)
 DEVIATIONS = (4.0, 4.0, 5.0, 5.0, 4.0, 7.0, 6.0, 6.0)
 LENGTH, TOGETHER, APART = 1.0, 1.0, 0.6
 LONGEST_STEP, LEAST_VARIANCE = 1.5, -32.0
+AT_ONCE = 2**19  # elements of the matrices that are worked on together
 
 
 def first_settings(outputs: int, size: int) -> Tensor:
@@ -125,11 +126,18 @@ class Mean:
         hessians = ((scaled * (shares[..., None] * fading / 3)[..., None]).mT @ scaled).sum(0)
         hessians = hessians + 2 * (shares.T @ self._quadratic.flatten(1)).view_as(hessians)
         diagonal = (shares * pull.sum(2)).T @ self._inverse_squares[:, 0, 0]
-        return values, gradients, hessians + (diagonal + (shares.T @ self._straight) * self._rates * rising).diag_embed()
+        return (
+            values,
+            gradients,
+            hessians + (diagonal + (shares.T @ self._straight) * self._rates * rising).diag_embed(),
+        )
 
 
 def fitted(z: Tensor, rates: Tensor, y: Tensor, settings: Tensor, steps: int) -> Process:
     """To values `y` (K, n) of about unit size, with NaN where they are unknown; after these `steps` from the `settings`."""
+    if len(y) > (count := max(1, AT_ONCE // len(z) ** 2)):
+        parts = [fitted(z, rates, *part, steps) for part in zip(y.split(count), settings.split(count))]
+        return Process(z, rates, *map(torch.cat, list(zip(*parts))[2:]))
     known, y = y.isfinite(), y.nan_to_num(nan=0.0, posinf=0.0, neginf=0.0)
     polynomials = _polynomials(z, z, rates)
     noises = torch.stack([torch.ones_like(y), y.square(), z.square().sum(1).pow(3).expand_as(y)], 1) * known[:, None]
@@ -185,7 +193,9 @@ def _improved(
         (noises * inverse.diagonal(0, 1, 2)[:, None]).sum(2),
         2 * (both.sum(2) @ z.square() - ((both @ z) * z).sum(1)),
     ]
-    scales = torch.cat([variances[:, :SMOOTH], torch.ones_like(alpha[:, 0]), variances[:, SMOOTH + 1 :], inverse_squares], 1)
+    scales = torch.cat(
+        [variances[:, :SMOOTH], torch.ones_like(alpha[:, 0]), variances[:, SMOOTH + 1 :], inverse_squares], 1
+    )
     push, trace = torch.cat(pushes, 2) * scales[:, None], torch.cat(traces, 1) * scales
     precision, mean = _prior(size)
     gradient = 0.5 * ((push * alpha).sum(1) - trace) - (settings - mean) @ precision
@@ -198,5 +208,7 @@ def _improved(
 def _prior(size: int) -> tuple[Tensor, Tensor]:
     """Its precision matrix and its mean."""
     mean = first_settings(1, size)[0]
-    lengths = (torch.eye(size, dtype=mean.dtype, device="cpu") - TOGETHER**2 / (APART**2 + size * TOGETHER**2)) / APART**2
+    lengths = (
+        torch.eye(size, dtype=mean.dtype, device="cpu") - TOGETHER**2 / (APART**2 + size * TOGETHER**2)
+    ) / APART**2
     return torch.block_diag(mean.new_tensor(DEVIATIONS).pow(-2).diag(), lengths), mean

@@ -33,20 +33,22 @@ class Steps(NamedTuple):
     met: Tensor  # (m,): whether the fitted limits are
 
 
-def search_fit(fit: Fit, region: Region, margins: Tensor, tilts: Tensor | None = None) -> Steps:
-    """`margins` (K, m) are added to the functions, and `tilts` (K, m, F) to their slopes across the radius."""
+def search_fit(fit: Fit, region: Region, margins: Tensor | None = None, tilts: Tensor | None = None) -> Steps:
+    """`margins` (K, 1) are added to the functions, and `tilts` (K, m, F) to their slopes across the radius."""
     (places, real, radius, equality), mean, count = region, Mean(fit.process), len(region.places)
-    low, high = (-places[:, :real] / radius).clamp(min=-1), ((1 - places[:, :real]) / radius).clamp(max=1)
-    span, start, stretch = high - low, fit.at(places), radius / fit.scale
-    offsets, ones = fit.offsets + margins, places.new_ones(len(equality) + 1, 1)
+    ball = fit.metric[:real, :real] @ fit.metric[:real, :real]
+    reach = 1.01 * torch.linalg.inv(ball).diagonal().sqrt()
+    low, high = (-places[:, :real] / radius).maximum(-reach), ((1 - places[:, :real]) / radius).minimum(reach)
+    span, start, stretch = high - low, fit.at(places), fit.metric[:real] * (radius / fit.scale)
+    offsets, ones = fit.offsets if margins is None else fit.offsets + margins, places.new_ones(len(equality) + 1, 1)
 
     def functions(step: Tensor, at: Tensor, shares: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
-        z = start[at] + torch.nn.functional.pad(stretch * step, (0, places.shape[1] - real))
+        z = start[at] + step @ stretch
         values, gradients, hessians = mean(z, shares)
-        values, gradients = values + offsets[:, at], stretch * gradients[..., :real]
+        values, gradients = values + offsets, gradients @ stretch.T
         if tilts is not None:
             values, gradients = values + (tilts[:, at] * step).sum(2), gradients + tilts[:, at]
-        return values, gradients, None if hessians is None else stretch**2 * hessians[:, :real, :real]
+        return values, gradients, None if hessians is None else stretch @ hessians @ stretch.T
 
     def feed(point: Array, programs: Array, weights: Array) -> Array:
         """The region's ball is the last limit."""
@@ -54,10 +56,12 @@ def search_fit(fit: Fit, region: Region, margins: Tensor, tilts: Tensor | None =
         step = low[at] + span[at] * torch.from_numpy(point).T
         values, gradients, hessians = functions(step, at, shares[:-1])
         assert hessians is not None
-        hessians.diagonal(0, 1, 2).add_(2 * shares[-1, :, None])
-        residuals = torch.cat([values[1:], step.square().sum(1)[None] - 1])
-        jacobian = (torch.cat([gradients, 2 * step[None]]) * span[at]).mT
-        return stacked(values[0], residuals, ones, jacobian, (hessians * span[at, None] * span[at, :, None]).permute(1, 2, 0))
+        hessians, outward = hessians + 2 * shares[-1, :, None, None] * ball, step @ ball
+        residuals = torch.cat([values[1:], (step * outward).sum(1)[None] - 1])
+        jacobian = (torch.cat([gradients, 2 * outward[None]]) * span[at]).mT
+        return stacked(
+            values[0], residuals, ones, jacobian, (hessians * span[at, None] * span[at, :, None]).permute(1, 2, 0)
+        )
 
     box, limits = np.ones(real), len(equality) + 1
     structure = dense(0 * box, box, box, np.append(equality, False), np.ones(limits), diagonal=False)
@@ -69,7 +73,7 @@ def search_fit(fit: Fit, region: Region, margins: Tensor, tilts: Tensor | None =
     step = low + span * unit
     moved = places[:, :real] + radius * step
     # Exactly on the box's own bounds.
-    moved = moved.masked_fill((unit == 0) & (low > -1), 0).masked_fill((unit == 1) & (high < 1), 1)
+    moved = moved.masked_fill((unit == 0) & (low > -reach), 0).masked_fill((unit == 1) & (high < reach), 1)
     values = functions(step, torch.arange(count, device="cpu"), None)[0]
     multipliers = torch.from_numpy(solved.multipliers[:-1] * solved.converged)
     return Steps(torch.cat([moved, places[:, real:]], 1), values, multipliers, torch.from_numpy(solved.violation == 0))
