@@ -60,14 +60,14 @@ class Box:
         return (best[self.size - 1 :: self.size, None] <= TARGETS).mean(1)
 
 
-def ours(box, solver=None):
+def ours(box, solver=None, callback=None):
     def function(x):
         values = box(x)
         return {"f": values[0], "g": values[1:]} if box.limits else values[0]
 
     limits, variables = {"g": (None, 0)} if box.limits else {}, {"x": nnopt.Real(-5, 5, box.size)}
     problem = nnopt.Problem(nnopt.Simulator(function), variables=variables, minimize="f", limits=limits)
-    nnopt.solve(problem, solver, start={"x": box.start}, budget=box.budget, seed=box.seed)
+    nnopt.solve(problem, solver, start={"x": box.start}, budget=box.budget, seed=box.seed, callback=callback)
 
 
 def cobyqa(box):

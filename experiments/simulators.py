@@ -7,12 +7,12 @@ import torch
 from matplotlib.figure import Figure
 
 import nnopt
-from experiments import peers
+from experiments import few_calls, peers
 from experiments.common import duration, experiment, timed
 from experiments.references import OPTIMA, as_table, gap, quadratic_optimum, sample, wave_optimum
 from nnopt import catalog
 
-PROBLEMS = ["ibeam", "welded_beam", "spring", "speed_reducer"]
+PROBLEMS = ["ibeam", "welded_beam", "spring", "speed_reducer", "three_bar_truss", "cantilever"]
 # Each family's budget for a query, and the share of instances that are to come within the target.
 FAMILIES = {
     "tvp_quadratic": (40, 0.99),
@@ -49,11 +49,12 @@ def calls_to(result, targets):
 def solving(name, size):
     problem, seeds = getattr(catalog, name)(), range(size.seeds)
     target, (space, _) = OPTIMA[name] * (1 + TARGET), problem.spaces(torch.device("cpu"))
-    # Every method gets the same first start: the middle for seed 0, else a random design.
-    units = [
-        np.random.default_rng(seed).uniform(size=space.size) if seed else np.full(space.size, 0.5) for seed in seeds
-    ]
-    start = space.decode(space.from_unit(torch.tensor(np.array(units).T)))
+
+    def ours(seed):
+        # Every method gets the same first start: the middle for seed 0, else a random design.
+        unit = np.random.default_rng(seed).uniform(size=space.size) if seed else np.full(space.size, 0.5)
+        start = space.decode(space.from_unit(torch.tensor(unit)[:, None])[:, 0])
+        return few_calls.steps_to(black_box(problem), None, target, start=start, budget=size.budget, seed=seed)[0]
 
     def peer(run):
         return [run(peers.Plain(problem, target), seed).reached for seed in seeds]
@@ -67,7 +68,7 @@ def solving(name, size):
     ]
     return {
         "problem": name,
-        "nnopt": cell(calls_to(nnopt.solve(black_box(problem), start=start, budget=size.budget, seed=seeds), target)),
+        "nnopt": cell([ours(seed) for seed in seeds]),
         **{
             m: cell(peer(lambda plain, seed, m=m: peers.multi_start(plain, seed, size.budget, method=m)))
             for m in ("COBYQA", "SLSQP")
@@ -124,7 +125,7 @@ def parallel(budget):
             pass
         return float(((x - 0.3) ** 2).sum() + (x[1:] * x[:-1]).sum() ** 2)
 
-    for solver in (nnopt.Cuckoo(), None):
+    for solver in (nnopt.Cuckoo(), nnopt.Local(rounds=24)):
         problems = [
             nnopt.Problem(nnopt.Simulator(busy, workers=n), variables={"x": nnopt.Real(-1, 1, size=10)}) for n in (1, 2)
         ]
@@ -150,7 +151,7 @@ def drive(predictor, ticks, report):
     results, previous = [], None
     for case in as_table(road):
         results.append(predictor.predict(dict(zip(road, case)), start=previous, seconds=0.9 * TICK))
-        previous = results[-1].x
+        previous = results[-1]
     best = nnopt.solve(predictor.problem, parameters=road)
     gaps, seconds = (
         np.array([gap(result, optimum) for result, optimum in zip(results, best.objective)]),
@@ -182,16 +183,36 @@ def drive(predictor, ticks, report):
     )
 
 
-@experiment("simulators")
-def main(config, size, report):
-    report.table("workers", list(parallel(size.budget // 4)))
-    report.table("calls_to_target", [solving(name, size) for name in size.problems or PROBLEMS])
+def with_many_calls(size, report):
     predictors = {
         name: nnopt.train(black_box(getattr(catalog, name)()), nnopt.MultiHead(steps=size.steps), budget=size.training)
         for name in size.families or FAMILIES
     }
     report.table("calls_per_query", [predicting(name, predictor, size) for name, predictor in predictors.items()])
     drive(predictors["suspension"], size.rows // 5 + 2, report)
+
+
+@experiment("simulators")
+def main(config, size, report):
+    names = size.problems or PROBLEMS
+    if "coco" in config.parts:
+        report.table("coco", list(few_calls.against_peers(size.coco)))
+    if "design" in config.parts:
+        report.table("calls_to_target", [solving(name, size) for name in names])
+    if "tables" in config.parts:
+        report.table("part_tables", list(few_calls.part_tables(size.tables)))
+    if "training" in config.parts:
+        families = {name: black_box(getattr(catalog, name)()) for name in ("suspension", "welded_beam")}
+        families |= {"heat sink": few_calls.heat_sink(), "batch reactor": few_calls.batch_reactor()}
+        chosen = list(families.items())[: size.frugal.families]
+        report.table("frugal_training", [few_calls.frugal_training(*family, size.frugal) for family in chosen])
+    if "workers" in config.parts:
+        problems = {name: (black_box(getattr(catalog, name)()), OPTIMA[name]) for name in names}
+        report.table("rounds", list(few_calls.rounds(problems, size.rounds)))
+        report.table("choosing", list(few_calls.choosing_time(size.coco)))
+        report.table("workers", list(parallel(size.budget // 4)))
+    if "many_calls" in config.parts:
+        with_many_calls(size, report)
 
 
 if __name__ == "__main__":

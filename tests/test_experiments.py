@@ -12,7 +12,7 @@ TABLES = {
     "test_functions": 2,
     "tvp": 6,
     "predictors": 1,
-    "simulators": 4,
+    "simulators": 9,
     "tours": 1,
     "cec2006": 1,
     "verdicts": 1,

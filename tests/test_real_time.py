@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -279,7 +280,7 @@ def test_training_shows_its_progress_only_to_someone_watching(terminal, callback
     screen, clock.tick = io.StringIO(), 0.01
     screen.isatty = lambda: terminal
     monkeypatch.setattr("sys.stderr", screen)
-    monkeypatch.delitem(__import__("sys").modules, "ipykernel", raising=False)
+    monkeypatch.delitem(sys.modules, "ipykernel", raising=False)
     train(two_wells(), MultiHead(steps=200, labels=50), callback=callback)
     lines = screen.getvalue().split("\r")
     if terminal and not callback:

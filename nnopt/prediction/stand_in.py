@@ -110,7 +110,7 @@ class StandIn:
         return Steps(*(torch.cat(field, 0 if place == 0 else -1) for place, field in enumerate(zip(*parts))))
 
     def _solved(self, fit: Fit, parameters: Tensor) -> Steps:
-        """From the optimum so far whose parameters are nearest, and unless that has always done, from random designs."""
+        """From the optimum so far with the nearest parameters, and unless that has always done, from random designs."""
         given, real = self._parameters(parameters.cpu()), self._designs.size
         first = not len(self._optima)
         starts = [self._training.sampler.uniform(len(given), real).cpu() for _ in range(2 * first + self._several)]

@@ -51,7 +51,7 @@ class InTurn:
 
 
 def default_solver(model: Model, instances: float, calls: float | None = None) -> Solver:
-    """`calls` is the user's budget for each instance. Without it, the instances are labels or a predictor's leftovers."""
+    """`calls` is the user's budget for each instance; None for a predictor's labels and the queries that it missed."""
     space = model.space
     if space.permutations:
         return Annealing()
@@ -70,7 +70,7 @@ def default_solver(model: Model, instances: float, calls: float | None = None) -
 
 
 def _for_costly(model: Model, instances: float, calls: float | None) -> Solver:
-    """A surrogate needs the fewest calls. Differences take far less time for each, and can show an optimum to be one."""
+    """A surrogate needs the fewest calls. Differences take less time for each, and can show an optimum to be one."""
     space, descents = model.space, Local(rounds=COSTLY_ROUNDS)
     if len(space.free) + len(space.stepped) > FITTED_VARIABLES:
         return descents

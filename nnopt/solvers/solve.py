@@ -50,7 +50,7 @@ def solve(
     """Finds the best design for one set of parameters, or for a batch of them.
 
     Args:
-        solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()`, `Surrogate()` or your own; None picks one for the problem.
+        solver: `Policy()`, `Annealing()`, `Cuckoo()`, `Local()`, `Surrogate()` or your own; None picks one to suit.
         parameters: a dict by name, or a DataFrame. One more leading axis makes a batch. If a tensor among them requires
             a gradient, the result's `x`, `objective` and `outputs` carry it.
         start: the same for a design; or an earlier Result, which brings its multipliers along.

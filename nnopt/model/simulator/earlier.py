@@ -15,7 +15,7 @@ from nnopt.problem.checks import Array
 from nnopt.problem.csv_table import read_table
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
-from nnopt.problem.table import by_name
+from nnopt.problem.table import by_name, is_frame
 from nnopt.problem.variables import Real
 
 MOST_RUNS = 100_000
@@ -37,7 +37,7 @@ class Runs(NamedTuple):
         return Runs(*({name: np.concatenate([own[name] for own in each]) for name in each[0]} for each in zip(*parts)))
 
     def stacked(self, limits: Limits, others: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Designs, parameters and values. A parameter that the function does not take comes from `others` (P, 1 or n)."""
+        """Designs, parameters and values. Parameters that the function does not take are from `others` (P, 1 or n)."""
         (space, parameter_space), count = limits.problem.spaces(others.device), self.size
         x, parameters = space.nominal.repeat(1, count), others.expand(-1, count).clone()
         for codes, slices in ((x, space.slices), (parameters, parameter_space.slices)):
@@ -51,26 +51,36 @@ class Runs(NamedTuple):
 
 
 def read_runs(table: Any, problem: Problem, limits: Limits | None) -> Runs:
-    """Without `limits` it reads only the inputs, which shows most mistakes before any call is made."""
+    """Without `limits` the outputs' shapes are not known yet, but most mistakes show before any call is made."""
     kinds = {name: (problem.variables | problem.parameters)[name] for name in problem.arguments}
     judged = {} if limits is None else _judged(limits)
     wanted = kinds | {name: Real(None, None, shape or None) for name, shape in judged.items()}
+    # Until then, an output counts as a number if the table has a column of just its name.
+    titles = [] if limits else _titles(table, wanted)
+    named = [name for name in titles if name in (problem.objective, *problem.limits)]
+    sought = dict.fromkeys(named, Real(None, None)) | wanted
     if isinstance(table, str | os.PathLike):
-        given = read_table(Path(table), wanted).values
-    elif not isinstance(given := by_name(table, wanted), Mapping):
+        given = read_table(Path(table), sought).values
+    elif not isinstance(given := by_name(table, sought), Mapping):
         raise TypeError(f"runs must be a DataFrame, a dict of columns or the path of a CSV file, got {table!r:.80}")
     columns = {name: kind.encode(given[name], f"{name!r} in runs") for name, kind in wanted.items() if name in given}
     count = max((len(column) for column in columns.values() if column.ndim), default=0)
     for name, kind in wanted.items():
         if name not in columns and (name not in problem.parameters or kind.nominal is None):
             raise ValueError(f"the table of runs has no column for {name!r}")
-        column = columns[name] if name in columns else np.reshape(kind.nominal, kind.shape)
+        column = columns[name] if name in columns else np.asarray(kind.nominal).reshape(kind.shape)
         if column.shape != (count, *kind.shape) and (column.shape != kind.shape or name not in problem.parameters):
             raise ValueError(f"{name!r} in runs must have shape {(count, *kind.shape)}, got {column.shape}")
         columns[name] = np.broadcast_to(column, (count, *kind.shape))
     if count > MOST_RUNS:
         raise ValueError(f"a table of runs may have {MOST_RUNS:,} rows, got {count:,}")
     return Runs({name: columns[name] for name in kinds}, {name: columns[name] for name in judged})
+
+
+def _titles(table: Any, inputs: Mapping[str, Real]) -> list[Any]:
+    if isinstance(table, str | os.PathLike):
+        return [title for title, _ in read_table(Path(table), inputs).extras]
+    return list(table.columns) if is_frame(table) else []
 
 
 def _judged(limits: Limits) -> dict[str, tuple[int, ...]]:

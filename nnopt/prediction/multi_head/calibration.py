@@ -12,7 +12,7 @@ from nnopt.problem.batches import take
 from nnopt.problem.space import Space
 
 # Held-out labels that it takes to measure the precision, and to judge the heads.
-FOR_PRECISION, FOR_HEADS = 20, 200
+FOR_PRECISION, FOR_HEADS = 20, 100
 USUAL, FINEST, COARSEST = 0.8, 1e-4, 0.05  # the precision is this quantile of the misses, within these ends
 NEARER = 0.003  # a place on the shortlist is kept if it brings the best design nearer by this share of the box
 PLANE_PARAMETERS = 1024  # beyond this, fitting a plane takes longer than the rest of a short training

@@ -1,8 +1,9 @@
 """One instance's search: where to call the model next, given every call so far.
 
-A trust region follows the best design, and each step goes to the fit's optimum within it. After a step that fails, calls
-go in turn to the optimum of a fit that is tilted by a draw from its own doubt (Thompson sampling), and to where it knows
-the least. Further workers get further such draws. When a region has nothing left to give, another descent begins.
+A trust region follows the best design, and each step goes to the fit's optimum within it. After a step that fails,
+calls go in turn to the optimum of a fit that is tilted by a draw from its own doubt (Thompson sampling), and to where
+it knows the least. Further workers get other radii, and further such calls. When a region has nothing left to give,
+another descent begins.
 """
 
 import math
@@ -26,6 +27,9 @@ NEGLIGIBLE, MIXED_NEGLIGIBLE = 1e-10, 1e-5
 BEHIND = 0.01  # and for a later descent, the share of how far it is behind the best
 NEARLY_MET = 1e-4  # of a limit, for comparing descents
 RIVALS = 3  # other discrete parts that each step looks at
+# A round of several calls has regions of these multiples of the radius in turn, and this share of calls that only
+# explore. Those also replace a step that is within this share of the radius from another.
+SIZES, EXPLORING, ALIKE = (1.0, 2.5, 0.4), 0.25, 1e-2
 
 
 class Setting(NamedTuple):
@@ -35,9 +39,11 @@ class Setting(NamedTuple):
 
 
 class _Promise(NamedTuple):
-    row: int  # of the step's call, once it has been made
-    gain: float
-    length: float
+    """Of a round's steps."""
+
+    row: int  # of the first one's call, once it has been made
+    gains: list[float]
+    lengths: list[float]
 
 
 class Campaign:
@@ -124,11 +130,19 @@ class Campaign:
     def _review(self, fit: Fit, near: Tensor) -> None:
         """Moves the center to this descent's best design, and tells the region how the last round has done."""
         usable = (self._local if self.features.real else self._own)[near] & self._calls.functions[0, near].isfinite()
+        # Prices hold only nearby. So a design that breaks the limits more than the center does must be a new step.
+        excess, promise = self._merit.excess(fit, fit.smoothed).sum(0), self._promise or _Promise(0, [], [])
+        stepped = (near >= promise.row) & (near < promise.row + len(promise.gains))
+        usable &= (excess <= excess[0]) | stepped
         merits, unit = self._merit(fit, fit.smoothed).where(usable, math.inf), float(fit.units[0])
         self._center = int(near[merits.argmin()]) if usable.any() else self._center
         if self._promise is None:
             return
-        (row, promised, length), self._promise = self._promise, None
+        (row, gains, lengths), self._promise = self._promise, None
+        # The step that did best speaks for the round, if any gained.
+        outcomes = merits.where(stepped, math.inf)
+        best = int(near[outcomes.argmin()]) - row if outcomes.min() < merits[0] else 0
+        promised, length = gains[best], lengths[best]
         gained, objective = (
             float(merits[0] - merits[near >= row].min()) * unit,
             float(self._calls.functions[0, self._center]),
@@ -145,37 +159,47 @@ class Campaign:
     def _steps(self, fit: Fit, count: int) -> Tensor:
         features, region, merit, real = self.features, self.region, self._merit, self.features.real
         center, here = self._calls.x[:, self._center, None], self._calls.places[self._center]
-        x, tilts = center.repeat(1, count), None
+        own = count - int(EXPLORING * count)
+        x, tilts = center.repeat(1, own), None
         if len(features.space.stepped):
             x = torch.cat([x, discrete.rivals(fit, features, center, merit.multipliers(fit), RIVALS, self._random)], 1)
-        if count > 1 or region.failures:
+        sizes = x.new_tensor([SIZES[place % len(SIZES)] if place < own else 1 for place in range(x.shape[1])])
+        if own > len(SIZES) or (count == 1 and region.failures):
             tilts = probing.tilts(fit, region, here, x.shape[1], self._random)
-            tilts[:, count:], tilts[:, : int(count > 1)] = 0, 0
-        steps = search_fit(fit, Region(features(x), real, region.radius, merit.equalities(fit)), tilts=tilts)
-        merit.reprice(fit, steps.multipliers[:, 0] if steps.met[0] else None)
+            tilts[:, own:], tilts[:, : len(SIZES) * (count > 1)] = 0, 0
+        steps = search_fit(fit, Region(features(x), real, region.radius, merit.equalities(fit), sizes), tilts=tilts)
+        met = steps.met[:own].nonzero()[:1, 0]
+        merit.reprice(fit, steps.multipliers[:, met[0]] if len(met) else None)
         places = probing.inside(fit, steps, merit.equalities(fit), region.radius, real)
         if steps.met[0] and not (steps.multipliers[:, 0].abs() > 1e-6).any():
             region.reshape(fit, here, count)
         x, (mean, deviations) = features.moved(x, places[:, :real]), fit.moments(torch.cat([places, here[None]]))
         merits = merit(fit, mean)
-        if x.shape[1] > count:
+        if x.shape[1] > own:
             hopes = merits[:-1] - deviations[0, :-1]
-            rival = count + int(hopes[count:].argmin())
+            rival = own + int(hopes[own:].argmin())
             if hopes[rival] < hopes[0] and not self._answered(x[:, rival, None]):
-                x[:, count - 1] = x[:, rival]
+                x[:, own - 1] = x[:, rival]
                 if count == 1:
                     region.note_detour()
                     return x[:, :1]
-        x = x[:, :count]
-        stale = self._answered(x) | (x[:, :, None] == x[:, None]).all(0).tril(-1).any(1)
+        x = x[:, :own]
+        stale = self._answered(x) | (torch.cdist(features(x), features(x)) < ALIKE * region.radius).tril(-1).any(1)
         if stale[0]:
             region.note_standstill()
         else:
-            gain, length = (
-                float((merits[-1] - merits[0]) * fit.units[0]),
-                float(((places[0] - here) @ fit.metric).norm()),
+            gains, lengths = (
+                (merits[-1] - merits[:own]).relu() * fit.units[0],
+                ((places[:own] - here) @ fit.metric).norm(dim=1),
             )
-            self._promise = _Promise(len(self._own), max(gain, 0), length)
-        if stale.any():
-            x[:, stale] = self._least_known(fit, int(stale.sum()))
-        return x
+            self._promise = _Promise(len(self._own), gains[~stale].tolist(), lengths[~stale].tolist())
+        x = x[:, ~stale]
+        if x.shape[1] == count:
+            return x
+        if stale[0]:
+            return torch.cat([x, self._least_known(fit, count - x.shape[1])], 1)
+        # The next step is best served by calls around this one, about as far off as it is long.
+        share = min(1, max(ALIKE, float(lengths[0]) / region.radius))
+        return torch.cat(
+            [x, probing.least_known(fit, features, region, merit, x[:, :1], count - x.shape[1], self._random, share)], 1
+        )

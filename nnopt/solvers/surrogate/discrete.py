@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from nnopt.problem.batches import take
 from nnopt.solvers.surrogate.features import Features
 from nnopt.solvers.surrogate.fit import Calls, Fit
 
@@ -13,7 +14,7 @@ RIVAL_CANDIDATES = 60
 
 
 def mutated(features: Features, x: Tensor, reach: float, random: torch.Generator, every: bool = False) -> Tensor:
-    """Designs (D, n) with one or more discrete variables changed, by steps of all lengths up to this share of the range."""
+    """Designs (D, n) with some discrete variables changed, by steps of all lengths up to this share of the range."""
     space, x = features.space, x.clone()
     if not len(rows := space.stepped):
         return x
@@ -43,7 +44,7 @@ def rivals(
         scores = mean[1:].relu().sum(0) * 1e3 + mean[0] - deviations[0]
     else:
         scores = mean[0] - deviations[0] + multipliers @ mean[1:]
-    return x[:, scores.argsort()[:count]]
+    return take(x, scores.argsort()[:count])
 
 
 def most_hopeful(

@@ -51,7 +51,7 @@ def campaign_for(search: Search, features: Features, row: int, own: Answered, ra
 
 
 def _placed(search: Search, features: Features, x: Tensor, theirs: Tensor, ours: Tensor) -> tuple[Features, Tensor]:
-    """Features with the parameters that differ, and the earlier calls' places in them: NaN for those that are of no use."""
+    """Features with the parameters that differ, and the earlier calls' places in them: NaN for those of no use."""
     same, scaling = (theirs == ours).all(0), Features(search.model.problem.spaces(x.device)[1])
     there, here = scaling(theirs), scaling(ours)[0]
     varying = (there != here).any(0)

@@ -1,7 +1,7 @@
 """The coordinates that a surrogate sees designs and parameters in. Each is about 0 to 1 over its range.
 
-A positive quantity goes by its logarithm, in which an engineer's formulas are nearly linear. A part from a table goes by
-its properties, so that like parts are neighbors whatever their rows.
+A positive quantity goes by its logarithm, in which an engineer's formulas are nearly linear. A part from a table goes
+by its properties, so that like parts are neighbors whatever their rows.
 """
 
 import copy

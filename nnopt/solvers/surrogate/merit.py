@@ -1,4 +1,4 @@
-"""`Merit`: the exact penalty function f + Σ ν max(0, g) on a fit's functions, with ν from the last step's multipliers."""
+"""`Merit`: the exact penalty f + Σ ν max(0, g) on a fit's functions, with ν from the last step's multipliers."""
 
 import torch
 from torch import Tensor

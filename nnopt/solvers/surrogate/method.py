@@ -1,8 +1,8 @@
 """`Surrogate`: fits every output to the calls so far, and calls the model only where that fit points.
 
-It is a trust-region method on Gaussian processes, after SCBO (Eriksson and Poloczek, arXiv 2002.08526) and, in its steps,
-COBYQA (Ragonneau and Zhang, 2022). `process` and `fit` have the model, `stepping` and `discrete` search it, and `campaign`
-has the rule.
+It is a trust-region method on Gaussian processes, after SCBO (Eriksson and Poloczek, arXiv 2002.08526) and, in its
+steps, COBYQA (Ragonneau and Zhang, 2022). `process` and `fit` have the model, `stepping` and `discrete` search it, and
+`campaign` has the rule.
 """
 
 import math
@@ -29,7 +29,7 @@ CPU = torch.device("cpu")
 
 @dataclass(frozen=True)
 class Surrogate:
-    """For a model whose calls are dear, rounded or noisy. It uses its whole budget, and takes milliseconds to choose a call.
+    """For a model whose calls are dear, rounded or noisy. It uses its whole budget, and milliseconds for each call.
 
     Attributes:
         batch: designs to propose at once for each instance; by default enough for the simulator's workers.

@@ -44,11 +44,18 @@ def first_steps(
 
 
 def least_known(
-    fit: Fit, features: Features, region: TrustRegion, merit: Merit, center: Tensor, count: int, random: torch.Generator
+    fit: Fit,
+    features: Features,
+    region: TrustRegion,
+    merit: Merit,
+    center: Tensor,
+    count: int,
+    random: torch.Generator,
+    share: float = 1.0,
 ) -> Tensor:
-    """Designs at the region's edge, where the merit is the most in doubt."""
+    """Designs this `share` of the way to the region's edge, where the merit is the most in doubt."""
     directions = normal(random, DIRECTIONS * features.real + count, features.real)
-    steps = directions / directions.norm(dim=1, keepdim=True) @ region.axes()[:, : features.real]
+    steps = share * directions / directions.norm(dim=1, keepdim=True) @ region.axes()[:, : features.real]
     x = _stepped(features, center.repeat(1, len(steps)), features(center)[0], steps)
     return x[:, merit(fit, fit.moments(features(x))[1]).topk(count).indices]
 

@@ -1,6 +1,6 @@
-"""Gaussian processes for K outputs at the same n points (Rasmussen and Williams, Gaussian Processes for Machine Learning).
+"""Gaussian processes for K outputs at the same n points (Rasmussen and Williams, 2006).
 
-Each output is a constant, a polynomial of second degree, a Matérn-5/2 process with a length for each coordinate, and noise:
+Each output is a constant, a polynomial of second degree, a Matérn-5/2 process with a length per coordinate, and noise:
 
     k(z, z′) = c + v₁ z·z′ + v₂ e(z)·e(z′) + v₃ z²·z′² + v₄ (z·z′)² + v₅ matérn(|z − z′| / ℓ) + δ (v₆ + v₇ y² + v₈ |z|⁶)
 
@@ -8,7 +8,7 @@ e(z) is the variable itself where z is its logarithm. Of the noise, v₆ stands 
 discount points whose values or places are far from the origin's, so that one fit serves from the whole box down to the
 last digits. The settings θ = log (v, ℓ) maximize the marginal likelihood under a weak prior, by the average-information
 Newton method (Gilmour, Thompson and Cullis, 1995). From the last fit's θ that takes one or two steps, each of one
-factorization; a general library takes a hundred times as long, and a search fits anew after every call.
+factorization, which matters because a search fits anew after every call.
 """
 
 import math
@@ -94,7 +94,7 @@ class Process(NamedTuple):
     def covariance(self, at: Tensor) -> Tensor:
         """(K, m, m)."""
         half = torch.linalg.solve_triangular(self.factor, self._kernel(self.z, at), upper=False)
-        return self._kernel(at, at) - half.mT @ half
+        return torch.baddbmm(self._kernel(at, at), half.mT, half, alpha=-1)
 
 
 class Mean:
@@ -134,7 +134,7 @@ class Mean:
 
 
 def fitted(z: Tensor, rates: Tensor, y: Tensor, settings: Tensor, steps: int) -> Process:
-    """To values `y` (K, n) of about unit size, with NaN where they are unknown; after these `steps` from the `settings`."""
+    """To values `y` (K, n) of about unit size, NaN where they are unknown; after these `steps` from the `settings`."""
     if len(y) > (count := max(1, AT_ONCE // len(z) ** 2)):
         parts = [fitted(z, rates, *part, steps) for part in zip(y.split(count), settings.split(count))]
         return Process(z, rates, *map(torch.cat, list(zip(*parts))[2:]))
@@ -202,7 +202,7 @@ def _improved(
     # A term that the data do not use shows no curvature that way, so its trace gives it some.
     curvature = 0.5 * push.mT @ (inverse @ push) + precision + (0.2 * trace.abs().clamp(max=5)).diag_embed()
     step = torch.linalg.solve_ex(curvature, gradient).result.nan_to_num(nan=0.0)
-    return (settings + step.clamp(-LONGEST_STEP, LONGEST_STEP)).clamp(LEAST_VARIANCE, -LEAST_VARIANCE)
+    return torch.clamp(settings + step.clamp(-LONGEST_STEP, LONGEST_STEP), LEAST_VARIANCE, -LEAST_VARIANCE)
 
 
 def _prior(size: int) -> tuple[Tensor, Tensor]:

@@ -46,7 +46,7 @@ class TrustRegion:
         """After a round of this many `calls`, of which the main step had this `length`."""
         if gained > POOR * promised:
             wanted = min(GROWTH * length, WIDEST * math.sqrt(self._size)) if gained > GOOD * promised else length
-            self.radius, self.failures = max(SHRINKING * self.radius, wanted), 0
+            self.radius, self.failures = max(SHRINKING ** math.sqrt(calls) * self.radius, wanted), 0
         elif abs(gained - promised) < 2 * noise:
             self.radius, self.failures = NOISY_SHRINKING**calls * self.radius, self.failures + 1
         else:

@@ -1,7 +1,7 @@
 """Where the next descent begins, by a fit to calls from all over the box.
 
-In turn that is near the best optimum, which follows a rippled or noisy slope down, and anywhere. With discrete variables
-it is mostly another discrete part next to the best.
+In turn that is near the best optimum, which follows a rippled or noisy slope down, and anywhere. With discrete
+variables it is mostly another discrete part next to the best.
 """
 
 import math
@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from nnopt.problem.batches import take
 from nnopt.solvers.surrogate import discrete
 from nnopt.solvers.surrogate.features import Features
 from nnopt.solvers.surrogate.fit import Calls, Fit, Fitter
@@ -59,7 +60,7 @@ def _next_door(
     rows, best = features.space.stepped, optima[:, :1]
     x = discrete.mutated(features, best.repeat(1, 3 * NEXT_DOOR), DISCRETE_REACH, random).unique(dim=1)
     x = x[:, ~(x[rows, :, None] == optima[rows, None]).all(0).any(1)]
-    x = x[:, (features(x) - features(best)).norm(dim=1).argsort()[:NEXT_DOOR]]
+    x = take(x, (features(x) - features(best)).norm(dim=1).argsort()[:NEXT_DOOR])
     if not x.shape[1]:
         return x
     steps = search_fit(fit, Region(features(x), features.real, radius, merit.equalities(fit)))

@@ -24,6 +24,7 @@ class Region(NamedTuple):
     real: int
     radius: float
     equality: Tensor  # (K − 1,)
+    sizes: Tensor | None = None  # (m,): each region's own multiple of the radius
 
 
 class Steps(NamedTuple):
@@ -35,9 +36,10 @@ class Steps(NamedTuple):
 
 def search_fit(fit: Fit, region: Region, margins: Tensor | None = None, tilts: Tensor | None = None) -> Steps:
     """`margins` (K, 1) are added to the functions, and `tilts` (K, m, F) to their slopes across the radius."""
-    (places, real, radius, equality), mean, count = region, Mean(fit.process), len(region.places)
+    (places, real, radius, equality, sizes), mean, count = region, Mean(fit.process), len(region.places)
+    sizes = places.new_ones(count) if sizes is None else sizes
     ball = fit.metric[:real, :real] @ fit.metric[:real, :real]
-    reach = 1.01 * torch.linalg.inv(ball).diagonal().sqrt()
+    reach = 1.01 * sizes[:, None] * torch.linalg.inv(ball).diagonal().sqrt()
     low, high = (-places[:, :real] / radius).maximum(-reach), ((1 - places[:, :real]) / radius).minimum(reach)
     span, start, stretch = high - low, fit.at(places), fit.metric[:real] * (radius / fit.scale)
     offsets, ones = fit.offsets if margins is None else fit.offsets + margins, places.new_ones(len(equality) + 1, 1)
@@ -56,7 +58,8 @@ def search_fit(fit: Fit, region: Region, margins: Tensor | None = None, tilts: T
         step = low[at] + span[at] * torch.from_numpy(point).T
         values, gradients, hessians = functions(step, at, shares[:-1])
         assert hessians is not None
-        hessians, outward = hessians + 2 * shares[-1, :, None, None] * ball, step @ ball
+        tight = sizes[at] ** -2
+        hessians, outward = hessians + 2 * (shares[-1] * tight)[:, None, None] * ball, tight[:, None] * step @ ball
         residuals = torch.cat([values[1:], (step * outward).sum(1)[None] - 1])
         jacobian = (torch.cat([gradients, 2 * outward[None]]) * span[at]).mT
         return stacked(
