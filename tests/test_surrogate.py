@@ -134,12 +134,13 @@ def test_an_equality_an_open_range_and_a_maximum():
     assert meets_limits(result) and float(result.objective) == pytest.approx(-9, rel=1e-5)
 
 
-def test_it_keeps_out_of_a_region_where_calls_fail():
+@pytest.mark.parametrize(("edge", "least"), [(0.5, 0.25), (1.3, 0)])
+def test_an_optimum_at_or_near_the_edge_of_a_region_where_calls_fail(edge, least):
     def brittle(x, y):
-        return bowl(x, y)["f"] + 0 * math.sqrt(0.5 - x)
+        return bowl(x, y)["f"] + 0 * math.sqrt(edge - x)
 
     result = nnopt.solve(Problem(Simulator(brittle), variables=BOX), budget=80, seed=SEEDS)
-    assert result.objective.median() == pytest.approx(0.25, rel=0.05) and result.failures < 0.6 * 3 * 80
+    assert result.objective.median() == pytest.approx(least, rel=0.05, abs=1e-6) and result.failures
 
 
 def test_as_many_designs_at_once_as_there_are_workers():

@@ -14,7 +14,7 @@ sizes:
     coco:
       instance: 2  # the method was tuned on the first
       dimensions: [5, 10]
-      stride: 3
+      stride: 4
       bbob: [1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 23, 24]
       constrained: [1, 7, 13, 20, 26, 32, 37, 43, 49]  # each of its nine objectives, under 1 or 3 limits
       solvers: null

@@ -59,7 +59,8 @@ def solve_references(labeler: Labeler, parameters: Tensor) -> References:
             solved, seconds = None, math.nan
         elif labeler.spent() < (until := SOLVER_SHARE / FEWEST_SHARE) and solved.size == fewest.shape[1]:
             calls = float(solved.evaluations.double().mean())
-            affordable = max(FEWEST_REPORTED, int(SOLVING_ELEMENTS / (calls * model.facts.footprint)))
+            passes = max(1, len(model.space.free)) if model.needs_autograd and not costly else 1
+            affordable = max(FEWEST_REPORTED, int(SOLVING_ELEMENTS / (calls * passes * model.facts.footprint)))
             rest = parameters[:, solved.size : min(affordable, _reported(labeler))]
             more, each = _solve(labeler, rest, until, calls, NEXT_PORTION * solved.size)
             solved, seconds = solved.joined(more), each if more.size > solved.size else seconds
