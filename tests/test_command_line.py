@@ -65,7 +65,7 @@ def test_every_config_composes_and_builds(option):
     else:
         kinds = {
             "problem": nnopt.Problem,
-            "solver": nnopt.Policy | nnopt.Annealing | nnopt.Cuckoo | nnopt.Local | None,
+            "solver": nnopt.Policy | nnopt.Annealing | nnopt.Cuckoo | nnopt.Local | nnopt.Surrogate | None,
             "method": nnopt.MultiHead | nnopt.CenterBoundary,
         }
         assert isinstance(build(node, group), kinds[group])

@@ -139,9 +139,10 @@ def test_matrices_of_whole_numbers_and_of_parts():
 def test_a_predictor_of_matrices_is_saved_and_exported(tmp_path):
     import onnxruntime
 
-    nnopt.train(matrices(), nnopt.MultiHead(steps=300, labels=200)).save(tmp_path / "file")
+    nnopt.train(matrices(), nnopt.MultiHead(steps=300, labels=200, learn_from="labels")).save(tmp_path / "file")
     predictor = nnopt.Predictor.load(tmp_path / "file", matrices())
     np.testing.assert_allclose(predictor.predict({}).x["flow"], OPTIMUM, atol=1e-5)
-    predictor.export_onnx(tmp_path / "file.onnx")
+    with pytest.warns(UserWarning, match="of random cases"):  # without retreats, many lie just outside a limit
+        predictor.export_onnx(tmp_path / "file.onnx")
     x, *_ = onnxruntime.InferenceSession(tmp_path / "file.onnx").run(None, {"parameters": np.zeros((1, 6))})
-    assert x.shape == (1, 6) and abs(x[0] - OPTIMUM.ravel()).max() < 0.3
+    assert x.shape == (1, 6) and abs(x[0] - OPTIMUM.ravel()).max() < 0.1

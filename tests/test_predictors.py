@@ -131,7 +131,7 @@ def test_own_samples_set_the_range():
     raw, refined = (predictor.predict({"prices": prices}, refine=refine) for refine in (False, True))
     best = nnopt.solve(catalog.battery(), parameters={"prices": prices}).objective
     assert raw.feasible.all() and raw.extrapolated[-1] and raw.extrapolated.sum() < 5
-    assert gap(raw, best).min() >= -1e-6 and np.median(gap(raw, best)[:-1]) < 0.1
+    assert gap(raw, best, floor=1e-6).min() >= -1e-6 and np.median(gap(raw, best)[:-1]) < 0.1
     assert np.abs(gap(refined, best)[:-1]).max() <= 1e-6
 
 

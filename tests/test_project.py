@@ -52,8 +52,8 @@ def test_python_examples_run(page, tmp_path, monkeypatch, clock):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        assert (page.parent / target).exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / target).read_text().lower()
+        assert (linked := page.parent / (target or page.name)).exists()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower()
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

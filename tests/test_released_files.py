@@ -63,5 +63,6 @@ def test_every_answered_call_of_a_journal_without_one_is_replayed(tmp_path):
         {"objective": pytest.approx(released.misfit(np.array(c["v"]), c["n"], c["seed"]))} if c["n"] else None
         for c in calls
     ]
-    result = solve(released.noisy_fit(released.misfit, path), budget=160)
-    assert result.replays >= 20 and not result.failures and result.x["n"] == 2
+    for solver, replays in ((nnopt.Local(rounds=24), 20), (None, 8)):  # the first is the one that wrote it
+        result = solve(released.noisy_fit(released.misfit, path), solver, budget=160)
+        assert result.replays >= replays and not result.failures and result.x["n"] == 2

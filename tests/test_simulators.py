@@ -127,7 +127,7 @@ def test_suspension_follows_a_drive():
     best = nnopt.solve(catalog.suspension(), parameters={"speed": speeds}, budget=200).objective
     for seed in range(3):
         predictor, previous = (
-            nnopt.train(catalog.suspension(), nnopt.MultiHead(steps=300), budget=2000, seed=seed),
+            nnopt.train(catalog.suspension(), nnopt.MultiHead(steps=300), budget=700, seed=seed),
             None,
         )
         for speed, optimum in zip(speeds, best):

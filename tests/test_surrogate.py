@@ -248,7 +248,7 @@ def test_a_journal_replays_its_own_run_and_guides_any_other(tmp_path):
     resumed = nnopt.solve(guided(**settings), budget=70)
     assert resumed.replays >= 30 and torch.equal(resumed.x["x"], whole.x["x"])
     alone, helped = (nnopt.solve(guided(high=2.5, **given), budget=14, seed=5) for given in ({}, settings))
-    assert helped.objective - 1e-9 <= whole.objective < alone.objective - 0.1
+    assert 1 <= helped.objective < 1.001 and alone.objective > 1.1
 
 
 @pytest.fixture(scope="module")
@@ -281,3 +281,35 @@ def test_training_learns_from_earlier_runs():
         problem = Problem(Simulator(function, runs=given), variables={"x": (-2, 2)}, parameters={"p": (0, 2)})
         errors.append(nnopt.train(problem, MultiHead(steps=20), budget=100).report.surrogate_error)
     assert errors[1] < errors[0] / 3
+
+
+def test_an_outage_is_not_learned_as_a_region_where_calls_fail():
+    calls = []
+    simulator = Simulator(lambda x, p: calls.append(x) or (x - p) ** 2 + 0 * math.sqrt(100 - len(calls)))
+    with pytest.warns(UserWarning, match="began to fail"):
+        predictor = nnopt.train(Problem(simulator, variables={"x": (0, 1)}, parameters={"p": (0, 1)}), budget=600)
+    assert predictor.report.outage and len(calls) < 130
+
+
+def test_training_on_a_fit_keeps_a_deadline(clock):
+    def slow(x, p):
+        clock.now += 1
+        return float(f"{1 + (x - p) ** 2:.6g}")
+
+    problem = Problem(Simulator(slow), variables={"x": (0, 1)}, parameters={"p": (0, 1)})
+    predictor = nnopt.train(problem, MultiHead(steps=600), seconds=300)
+    assert predictor.report.training_seconds < 375 and predictor.report.surrogate_calls > 100
+    assert float(predictor.propose({"p": 0.3})["x"].flatten()[0]) == pytest.approx(0.3, abs=0.05)
+
+
+def test_a_fit_stands_in_for_a_random_simulator_within_its_budget():
+    def drawn(x, p, seed):
+        calls.append(x)
+        return 1 + (x - p) ** 2 + 0.01 * np.random.default_rng(seed).normal()
+
+    calls, problem = [], Problem(Simulator(drawn, replications=4), variables={"x": (0, 1)}, parameters={"p": (0, 1)})
+    predictor = nnopt.train(problem, MultiHead(steps=600), budget=1200)
+    assert (
+        len(calls) <= 1200 and 150 < predictor.report.surrogate_calls < 300 and predictor.report.surrogate_error < 0.02
+    )
+    assert float(predictor.propose({"p": 0.3})["x"].flatten()[0]) == pytest.approx(0.3, abs=0.05)

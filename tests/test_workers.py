@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import nnopt
-from nnopt import Problem, Simulator, Status, solve
+from nnopt import Local, Problem, Simulator, Status, solve
 from tests.helpers import bowl, limited, recording
 
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -59,7 +59,8 @@ def test_a_call_that_hangs_is_killed():
 
 
 def test_workers_give_the_same_answer_and_take_lambdas():
-    alone, shared = (solve(limited(lambda x, y: {"f": (x - 1) ** 2 + y**2, "sum": x + y}, workers=n)) for n in (1, 2))
+    problems = [limited(lambda x, y: {"f": (x - 1) ** 2 + y**2, "sum": x + y}, workers=n) for n in (1, 2)]
+    alone, shared = (solve(problem, Local(rounds=4)) for problem in problems)
     assert alone.to_dict()["x"] == shared.to_dict()["x"] and alone.evaluations == shared.evaluations
 
 

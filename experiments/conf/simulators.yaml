@@ -24,10 +24,10 @@ sizes:
     rounds: {seeds: 5, budget: 400}
   quick:
     seeds: 1
-    budget: 150
-    training: 6000
+    budget: 60
+    training: 500
     steps: 100
-    rows: 4
+    rows: 2
     problems: [ibeam]
     families: [suspension]
     coco: {instance: 2, dimensions: [2], stride: 3, bbob: [1], constrained: [1], solvers: [nnopt, COBYQA, lq-CMA-ES], processes: 1}

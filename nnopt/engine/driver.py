@@ -37,6 +37,7 @@ class Job(NamedTuple):
     dense: bool = True  # they may do so even if the model has a compiled copy, which is sparse
     history: int = 0  # points to keep
     final: bool = True  # the answers go to the user, and get every check that a status needs
+    afresh: bool = True  # a noisy model's answers are measured again, on seeds that they were not chosen by
 
 
 class Answers(NamedTuple):
@@ -90,7 +91,8 @@ def _chunk_size(model: Model, job: Job) -> int:
 def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
     """One chunk, from its first designs to its verified answers."""
     search, model, whole = loop.search, loop.search.model, loop.search.budget
-    fresh, confirmed, interrupted = noise.fresh_replications(model.calls, whole.calls), None, False
+    fresh = noise.fresh_replications(model.calls, whole.calls) if job.afresh else 0
+    confirmed, interrupted = None, False
     budget = whole.stage(*noise.reserving(model.calls, Allowance(whole.calls, whole.deadline))) if fresh else whole
     try:
         with search.within(budget):

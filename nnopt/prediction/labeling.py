@@ -102,9 +102,9 @@ class Labeler:
     def predict(self, parameters: Tensor, until: float, proposer: Proposer, refine: bool) -> Labels:
         return self.run(parameters, until, lambda count, calls: answering(self.model, proposer, refine, started=False))
 
-    def verify(self, parameters: Tensor, x: Tensor, until: float) -> Labels:
+    def verify(self, parameters: Tensor, x: Tensor, until: float, afresh: bool = True) -> Labels:
         """Evaluates designs that are given."""
-        return self.run(parameters, until, lambda count, calls: Job(evaluate_start), x)
+        return self.run(parameters, until, lambda count, calls: Job(evaluate_start, afresh=afresh), x)
 
     def in_portions(
         self, parameters: Tensor, until: float, label: Callable[[Tensor], Labels], each: float, portion: int = 0

@@ -8,6 +8,7 @@
 
 import math
 from collections.abc import Callable
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -24,11 +25,11 @@ from nnopt.solvers.surrogate.stepping import Region, Steps, search_fit
 MOST_CALLS, TUNING_CALLS = 1500, 400  # in the fit, and in finding its settings
 FILLING, ROUNDS, MEASURING = 0.35, 3, 0.1  # shares of the calls, and rounds that share the rest
 SCATTER = 0.04  # of the box, around an optimum, for half of a round's calls
-LABELS, AT_ONCE = 1500, 2**22  # and the elements of a search of the fit
-COVERED, BINDING = (
-    0.95,
-    1e-3,
-)  # the share of a limit's errors that its margin covers, where it is within this of binding
+CALLING_TIME = 0.8  # the share of a deadline that the calls may take
+ROOM = 5  # calls that are left for each one of a portion, so that an outage can be told from designs that fail
+FEWEST_LABELS, AT_ONCE = 200, 2**22  # otherwise one for each call; and the elements of a search of the fit
+# The share of a limit's errors that its margin covers, where it is within this of binding.
+COVERED, BINDING = 0.95, 1e-3
 SEVERAL, OFTEN = 0.02, 0.05  # of the objective's variation between two starts' optima, in this share of the cases
 
 # From labels, whether optima compete, and the network so far.
@@ -37,10 +38,15 @@ Learn = Callable[[Labels, bool, Heads | None], Heads]
 
 def suits(training: Training) -> bool:
     """Whether labels from the model itself would be too few, or too rough."""
-    model, space, designs = training.model, training.space, training.budget.remaining
-    few = designs <= 3 * MOST_CALLS or model.facts.rough
+    model, space = training.model, training.space
+    few = _affordable(training) <= 3 * MOST_CALLS or model.facts.rough
     fits = not len(space.stepped) and 0 < len(space.free) + training.inputs <= 30 and len(space.free) > 0
     return model.calls.costly and few and fits and training.given is None and not model.facts.hopeless
+
+
+def _affordable(training: Training) -> float:
+    """Designs, each of which takes a call for every replication."""
+    return training.budget.remaining / training.model.calls.replications
 
 
 class StandIn:
@@ -54,22 +60,28 @@ class StandIn:
 
     def train(self, learn: Learn) -> Heads:
         training, sampler = self._training, self._training.sampler
-        total = int(min(training.budget.remaining, MOST_CALLS))
+        total = int(min(_affordable(training), MOST_CALLS))
         count, earlier = int(FILLING * total), training.model.earlier_count
         if known := training.model.earlier(sampler.draw(earlier)):
             self._note(*known)
         lots = sampler.uniform(training.size, count := max(total // 20, count - earlier))
         unit = (lots.argsort(1) + sampler.uniform(*lots.shape)) / count
-        self._call(training.space.from_unit(unit), sampler.draw(count))
-        for _ in range(ROUNDS):
+        self._call(training.space.from_unit(unit), sampler.draw(count), FILLING)
+        for until in torch.linspace(FILLING, 1 - MEASURING, ROUNDS + 1, device="cpu")[1:].tolist():
+            if training.labeler.spent() >= 1:
+                break
             parameters = sampler.draw(max(1, int(((1 - MEASURING) * total - count) / ROUNDS)))
             places = self._solved(self._fit(), parameters).places[:, : self._designs.size]
             steps = SCATTER * (2 * sampler.uniform(*places.shape).cpu() - 1)
-            self._call(self._codes(places + steps * (torch.arange(len(places), device="cpu") % 2)[:, None]), parameters)
+            places = places + steps * (torch.arange(len(places), device="cpu") % 2)[:, None]
+            self._call(self._codes(places), parameters, until)
 
-        fit, parameters = self._fit(), sampler.draw(LABELS)
+        labels = FEWEST_LABELS if training.labeler.spent() >= 1 else max(FEWEST_LABELS, total, min(earlier, MOST_CALLS))
+        fit, parameters = self._fit(), sampler.draw(labels)
         optima = self._solved(fit, parameters)
         heads = learn(self._labels(optima, parameters), self._several, None)
+        if training.labeler.spent() >= 1:
+            return heads
         margins = self._measured(fit, heads, max(1, int(MEASURING * total)))
         if margins.any() and not training.labeler.stopped:
             heads = learn(self._labels(self._search(fit, optima.places, margins), parameters), self._several, heads)
@@ -79,10 +91,16 @@ class StandIn:
         nominal = self._designs.space.nominal.repeat(1, len(places))
         return self._designs.moved(nominal, places[:, : self._designs.size]).to(self._training.device)
 
-    def _call(self, x: Tensor, parameters: Tensor) -> Calls | None:
-        labels = self._training.labeler.verify(parameters, x, 1)
-        self.calls += labels.size
+    def _call(self, x: Tensor, parameters: Tensor, until: float | None = None) -> Calls | None:
+        """Under a deadline, they end at this share of the time for calls."""
+        labeler, parts, done = self._training.labeler, list[Labels](), 0
+        share = CALLING_TIME * until if until and labeler.budget.timed else 1
+        while not parts or (done < x.shape[1] and labeler.spent() < share):
+            portion = slice(done, done := done + int(max(1, min(x.shape[1], _affordable(self._training) / ROOM))))
+            parts.append(labeler.verify(parameters[:, portion], x[:, portion], share, afresh=False))
+        labels = reduce(Labels.joined, parts)
         made = labels.where(labels.evaluations > 0)
+        self.calls += made.size
         return self._note(made.x, made.parameters, made.values) if made.size else None
 
     def _note(self, x: Tensor, parameters: Tensor, values: Tensor) -> Calls:
@@ -135,9 +153,9 @@ class StandIn:
         """Margins (K, 1), from what the model makes of the network's designs. Also sets the fit's own `error`."""
         training, margins = self._training, torch.zeros_like(fit.offsets)
         parameters = training.sampler.draw(count)
-        optima, x = self._solved(fit, parameters), heads.candidates(training.space, parameters, parameters, 1).x
-        if (calls := self._call(x, parameters)) is None or len(calls.places) < count:
+        if (calls := self._call(heads.candidates(training.space, parameters, parameters, 1).x, parameters)) is None:
             return margins
+        optima = self._solved(fit, parameters[:, : len(calls.places)])  # the budget may have cut the last ones
         real, fitted = fit.functions_of(calls), fit.moments(calls.places)[0]
         self.error = float((real[0] - fitted[0]).abs().nanmedian() * fit.units[0])
         self.error /= 1 if fit.logarithmic[0] else float(calls.functions[0].abs().nanmedian())

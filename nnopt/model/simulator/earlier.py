@@ -95,7 +95,7 @@ def journaled(calls: list[tuple[Arguments, Outputs]], problem: Problem, limits: 
     for arguments, outputs in calls:
         with suppress(ValueError):
             codes = {
-                name: kind.encode(torch.tensor(arguments[name], dtype=torch.float64), name)
+                name: kind.encode(torch.tensor(arguments[name], dtype=torch.float64, device="cpu"), name)
                 for name, kind in kinds.items()
             }
             shapes = {name: np.shape(value) for name, value in outputs.items()}
