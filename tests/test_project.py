@@ -43,7 +43,7 @@ def test_importing_the_library_loads_nothing_heavy():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_python_examples_run(page, tmp_path, monkeypatch, clock):
-    clock.tick = 2e-3
+    clock.tick = 5e-3
     monkeypatch.chdir(tmp_path)
     exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), names := {"__name__": "__main__"})
     assert "nnopt" in names
