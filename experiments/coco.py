@@ -91,7 +91,7 @@ def lq_cma(box):
     options = {"verbose": -9, "seed": 1 + box.seed, "bounds": [-5, 5], "tolstagnation": 0, "tolflatfitness": 10}
     while True:
         if box.limits:
-            fitness = cma.ConstrainedFitnessAL(objective, lambda x: list(box.once(x)[1:]))
+            fitness = cma.ConstrainedFitnessAL(objective, lambda x: list(box.once(x)[1:]), logging=0)
             cma.fmin_lq_surr2(fitness, box.start, 2.0, options, callback=fitness.update, restarts=9)
         else:
             cma.fmin_lq_surr2(objective, box.start, 2.0, options, restarts=9)
