@@ -24,6 +24,7 @@ OPTIMA = {
     "knapsack": 3.0,
     "tsp": 47.0,
     **dict.fromkeys(["sphere", "rosenbrock", "rastrigin", "ackley", "griewank"], 0.0),
+    **dict.fromkeys(["turned_valley", "turned_rastrigin", "turned_ackley"], 0.0),
 }
 
 # Of PGLib-OPF v23.07, to five digits, by the number of buses.

@@ -31,6 +31,9 @@ from nnopt.catalog.functions import (
     rastrigin,
     rosenbrock,
     sphere,
+    turned_ackley,
+    turned_rastrigin,
+    turned_valley,
 )
 from nnopt.catalog.grids import power_flow
 from nnopt.catalog.quarter_car import suspension
@@ -74,6 +77,9 @@ __all__ = [
     "truss72",
     "truss200",
     "tsp",
+    "turned_ackley",
+    "turned_rastrigin",
+    "turned_valley",
     "tvp_parabola",
     "tvp_quadratic",
     "tvp_wave",

@@ -24,6 +24,7 @@ TOLERANCE_PRICE = 100.0
 # Descents to one optimum end within this share of its objective, or for an objective of 0, of its spread.
 SAME_OPTIMUM, SAME_ZERO = 1e-6, 1e-10
 ROUNDING = 1e-12  # of a key
+NO_HEADWAY = 1e-3  # of the way to the best key
 
 
 class Evaluation(NamedTuple):
@@ -93,3 +94,8 @@ def uphill(before: Tensor, after: Tensor) -> Tensor:
     """How much worse the objective is `after`; NaN unless it is worse, and the design feasible."""
     rise = after - before
     return rise.where((rise > ROUNDING * after.abs()) & is_feasible(after), math.nan)
+
+
+def outclassed(key: Tensor, typical: Tensor, best: Tensor) -> Tensor:
+    """Whether a population's best `key` is too near its `typical` one to be going anywhere, or to catch the `best`."""
+    return typical - key <= NO_HEADWAY * (key - best) + ROUNDING * key.abs()

@@ -1,7 +1,8 @@
 """`Local`: descent to the nearest optimum from one or many starts, over continuous and discrete variables.
 
 Each round descends from its starts, then climbs in the discrete variables. `stopping` says when an instance
-has had enough rounds. Then the rows of a batch try one another's designs, and `polish` carries on where descent failed.
+has had enough rounds, and one that proves `rugged` gets a survey. Then the rows of a batch try one another's designs, and
+`polish` carries on where descent failed.
 """
 
 from dataclasses import dataclass
@@ -18,7 +19,8 @@ from nnopt.problem.checks import check_count
 from nnopt.solvers.local.borrowing import borrow, can_borrow
 from nnopt.solvers.local.descent import correct, descend, polish
 from nnopt.solvers.local.neighborhood import climb
-from nnopt.solvers.local.starts import hop, latin_hypercube, low_discrepancy
+from nnopt.solvers.local.rugged import look_past_ripples
+from nnopt.solvers.local.starts import RUGGED_FROM, hop, latin_hypercube, low_discrepancy
 from nnopt.solvers.local.stopping import Tally
 from nnopt.solvers.protocol import Habits
 
@@ -59,6 +61,8 @@ class Local:
         for turn in range(self.rounds if len(active) else 0):
             starts = int(max(1, min(self.starts, search.remaining // DESCENT_CALLS)))
             before, owner = search.incumbent.key.clone(), active.repeat(starts)
+            if turn == RUGGED_FROM and starts > 1:
+                yield from look_past_ripples(search, active[tally.rugged], starts)
             if starts > 1:
                 random = search.random.among(active)
                 x = latin_hypercube(space, starts, turn, random)  # (D, starts, active)

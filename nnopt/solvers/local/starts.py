@@ -42,6 +42,11 @@ def low_discrepancy(space: Space, offset: Tensor, turn: int) -> Tensor:
     return space.from_unit((offset + turn * strides) % 1)
 
 
+def is_cheap(search: Search) -> bool:
+    """Whether thousands of plain evaluations cost no more than a round of descents."""
+    return not search.costly and search.facts.footprint < WALK_FOOTPRINT
+
+
 def hop(search: Search, fresh: Tensor, active: Tensor, turn: int, random: Streams) -> Steps[Tensor]:
     """Starts (D, K, N) in basins next to the best one, as in basin hopping (Wales and Doye, 1997).
 
@@ -59,9 +64,8 @@ def hop(search: Search, fresh: Tensor, active: Tensor, turn: int, random: Stream
     x[:, : count // 2] = space.from_unit(unit.flatten(1)).view_as(unit)
     for rows in space.permutations:
         x[rows] = fresh[rows]
-    cheap = not search.costly and search.facts.footprint < WALK_FOOTPRINT
     steps = int(min(WALK, WALK_SHARE * search.remaining / (PROPOSALS * count)))
-    if turn < RUGGED_FROM or not cheap or steps < SHORTEST_WALK:
+    if turn < RUGGED_FROM or not is_cheap(search) or steps < SHORTEST_WALK:
         return x
     chains = Chains(search, x, Moves(space, rich=True, step=0.5), random, eager=True, active=active)
     for _ in range(steps):

@@ -23,16 +23,20 @@ AGREEING, FEW_VARIABLES = 3, 6
 PATIENCE_STARTS, PATIENCE_ROUNDS = 3, 2
 # The rarer the best optimum, the likelier that a better one is unseen: below these shares, patience doubles twice.
 RARE, VERY_RARE = 0.4, 0.15
+RUGGED = 0.5  # a landscape is, if there are more distinct optima than this for each descent
 # Least violations within the first share are one hollow's, and a round that gains less than the second on it is idle.
 SAME_VIOLATION, LEAST_FALL = 0.25, 0.01
 
 
 class Tally:
-    """Of the instances that are still undecided: the keys of their optima (descents, n), and their idle rounds."""
+    """Of the instances that are still undecided: the keys of their optima (descents, n), their idle rounds, and
+    whether they are `rugged`.
+    """
 
     def __init__(self, search: Search) -> None:
         self._search, self._idle = search, torch.zeros_like(search.seeds)
         self._optima = search.parameters.new_empty(0, search.instances)
+        self.rugged = torch.zeros_like(search.seeds, dtype=torch.bool)
 
     def undecided(self, active: Tensor, before: Tensor, optima: Tensor) -> Tensor:
         """Records a round, from the best keys `before` it and its `optima` (starts, active). Gives who has another."""
@@ -60,4 +64,5 @@ class Tally:
         going = ~sure & (idle < max(PATIENCE_ROUNDS, (PATIENCE_STARTS + enough) / starts) * 2**doublings)
         going[going.clone()] = search.budget.ask(active[going])
         self._optima, self._idle = optima[:, going], idle[going]
+        self.rugged = (distinct > RUGGED * len(optima))[going]
         return active[going]

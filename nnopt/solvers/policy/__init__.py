@@ -1,1 +1,1 @@
-"""The policy-network optimizer. `method` is the paper, and `guidance` our step in place of its plain switch."""
+"""The policy-network optimizer. `method` is the paper; `guidance`, `exploration` and `spread` are our additions."""

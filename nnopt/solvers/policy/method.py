@@ -18,10 +18,14 @@ Departures of `Policy()`, against the weaknesses that the paper names:
 - Step 1 is skipped, since the feasible region may be tiny. The first network begins at the start.
 - The output is clamped, since a sigmoid never reaches a bound.
 - Steps 3 and 4 follow `guidance`, since the plain switch zigzags along a limit, and cannot meet an equality.
+- After that it samples actions around its output and learns from their rewards, as the reinforcement-learning methods
+  behind the paper do, since a gradient sees only the nearest optimum: see `exploration` and `spread`. A last network
+  then backpropagates from the best design.
 - Without limits, a case that the paper does not have, the state is the objective.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -38,11 +42,18 @@ from nnopt.problem.limits import Limits
 from nnopt.problem.ranking import UNDEFINED, Evaluation
 from nnopt.problem.variables import Integer
 from nnopt.solvers.effort import Effort
+from nnopt.solvers.policy.exploration import SURVEY_STEPS, can_explore, first_spread, home_in, survey, survey_actions
 from nnopt.solvers.policy.guidance import Pace, guided_move
 from nnopt.solvers.policy.network import Network
 from nnopt.solvers.protocol import Habits
 
 STEPS = 400  # that a network is given; a larger budget buys more networks
+PUBLISHED_STEPS = 2000
+# A gradient is worth more samples the more variables it has: with this many, the networks get half of the budget.
+EVEN_SIZE = 90
+FEWEST_DESIGNS = 2000  # that they get before any go to sampling
+SURVEY_SHARE, HOMING_SHARE = 0.5, 0.95  # of what is left when each begins
+LAST_STEP_SIZE = 1e-3  # from the best design, which is near an optimum already
 NETWORKS = 24  # at most, which a small model evaluates in about the time of one
 STEP_WORK = 2**22  # elements in one step's Jacobians, beyond which a large model gets fewer networks
 STATE_SIZE = 16  # with more limits than this, the state is the first so many
@@ -57,13 +68,15 @@ class Policy:
 
     Attributes:
         networks: how many run as one batch; None chooses by the budget.
-        hidden: units in the one hidden layer. With 0 there is no network: the rule moves the design itself.
-        steps: without it, the search uses up the budget or the time, else takes 400.
+        hidden: units in the one hidden layer. With 0 there is no network: the rule moves the design itself, and the
+            spread of the actions is a plain vector of widths.
+        steps: the most in each phase. Without it, the search uses up the budget or the time, else takes 400.
         step_size: how far a step moves the network's output, at first.
         output: "clamp" reaches the bounds at finite weights; "sigmoid" never does.
         guided: slide along the limits, size a step back from the violation, and adapt the step size.
         restarts: give new weights to networks that have settled or are lost.
         draws: the most random designs to try for a feasible first state.
+        explores: also sample actions. Without a budget or a deadline, only where the networks end at different optima.
     """
 
     networks: int | None = None
@@ -74,6 +87,7 @@ class Policy:
     guided: bool = True
     restarts: bool = True
     draws: int = 0
+    explores: bool = True
 
     habits: ClassVar[Habits] = Habits(ends=True, autograd=False)
 
@@ -86,8 +100,8 @@ class Policy:
 
     @classmethod
     def published(cls) -> Policy:
-        """The paper's rule. It gives no sizes; these are ours."""
-        return cls(networks=1, steps=2000, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=4096)
+        """The paper's rule, for 2,000 steps unless it has a budget or a deadline. It gives no sizes; these are ours."""
+        return cls(1, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=4096, explores=False)
 
     def check(self, problem: Problem) -> None:
         for name, variable in problem.variables.items():
@@ -98,25 +112,54 @@ class Policy:
                 )
 
     def population(self, model: Model, budget: float) -> int:
+        return max(self._networks(model, budget), survey_actions(model.space.size) if self.explores else 1)
+
+    def _networks(self, model: Model, budget: float) -> int:
         work = model.space.size * model.facts.footprint
         most = 1 if model.calls.costly else NETWORKS
         return self.networks or int(max(1, min(most, budget / STEPS, STEP_WORK / work)))
 
     def search(self, search: Search) -> Steps[Tensor | None]:
-        """Tensors have a column for each network of each instance, n in all, and F rows for the free variables."""
-        space, limits, free = search.space, search.limits, search.space.free
-        count = self.population(search.model, search.remaining)
-        if not len(free):
+        if not len(search.space.free):
             return None
         # 1. The first state.
         yield from self._draw_feasible(search)
+        if not (self.explores and can_explore(search)):
+            effort = Effort(search, self.steps, STEPS if self.guided else PUBLISHED_STEPS)
+            return (yield from self._backpropagate(search, search.first, self.step_size, effort))[0]
+        size = len(search.space.free)
+        share = min(1, max(size / (size + EVEN_SIZE), FEWEST_DESIGNS / max(1, search.remaining)))
+        effort = Effort(search, self.steps, STEPS, share, fewest_steps=STEPS)
+        promising, keys = yield from self._backpropagate(search, search.first, self.step_size, effort)
+        if search.budget.timed or search.remaining < math.inf:
+            yield from self._explore(search)
+        elif len(rugged := (~search.alike(keys[0], keys[len(keys) // 2])).nonzero()[:, 0]):
+            with search.only(rugged) as part:
+                yield from self._explore(part)
+        return promising
+
+    def _explore(self, search: Search) -> Steps[None]:
+        effort = Effort(search, self.steps, SURVEY_STEPS, SURVEY_SHARE)
+        spread = yield from survey(search, first_spread(search, shaped=self.hidden > 0), effort, effort.designs)
+        yield from home_in(search, spread, Effort(search, self.steps, STEPS, HOMING_SHARE))
+        effort = Effort(search, self.steps, STEPS)
+        yield from self._backpropagate(search, search.incumbent.x.clone(), LAST_STEP_SIZE, effort, count=1)
+
+    def _backpropagate(
+        self, search: Search, first: Tensor, step_size: float, effort: Effort, count: int | None = None
+    ) -> Steps[tuple[Tensor, Tensor]]:
+        """The paper's loop, with the first network beginning at `first`. Gives each network's best design and key.
+
+        Tensors have a column for each network of each instance, n in all, and F rows for the free variables.
+        """
+        space, limits, free = search.space, search.limits, search.space.free
+        count = count or self._networks(search.model, effort.designs)
         state = _state(limits, limits.judge(search.incumbent.values)).tile(1, count)
         network = self._fresh_network(search, len(state), count)
         if self.output == "clamp":
-            network = network.starting_at(space.to_unit(search.first)[free])
-        pace = Pace.fresh(network.bias, self.step_size)
-        best_x, best_key = search.first.tile(1, count), torch.full_like(pace.rate, UNDEFINED)
-        effort = Effort(search, self.steps, STEPS)
+            network = network.starting_at(state, space.to_unit(first)[free])
+        pace = Pace.fresh(network.bias, step_size)
+        best_x, best_key = first.tile(1, count), torch.full_like(pace.rate, UNDEFINED)
 
         for step in itertools.count():
             if effort(step) >= 1:
@@ -144,7 +187,8 @@ class Policy:
                 network = either(spent, self._fresh_network(search, len(state), count), network)
                 pace = either(spent, Pace.fresh(unit, self.step_size), pace)
             yield {"step_size": pace.rate}
-        return search.to_unit(best_first(best_x.view(space.size, count, -1), best_key.view(count, -1)))
+        keys = best_key.view(count, -1)
+        return search.to_unit(best_first(best_x.view(space.size, count, -1), keys)), keys.sort(0).values
 
     def _draw_feasible(self, search: Search) -> Steps[None]:
         """With at most half of the budget."""

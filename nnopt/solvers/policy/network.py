@@ -28,9 +28,10 @@ class Network(NamedTuple):
         outer = normal(len(bias), hidden) * FIRST_INFLUENCE / math.sqrt(max(1, hidden))
         return Network(normal(hidden, inputs) / math.sqrt(inputs), normal(hidden), outer, bias)
 
-    def starting_at(self, outputs: Tensor) -> Network:
-        """With the first so many networks giving about these outputs (F, N)."""
-        return self._replace(bias=torch.cat([outputs, self.bias[:, outputs.shape[1] :]], 1))
+    def starting_at(self, state: Tensor, outputs: Tensor) -> Network:
+        """With the first so many networks giving these outputs (F, N) in this state."""
+        missed = outputs - self(state)[1][:, : outputs.shape[1]]
+        return self._replace(bias=self.bias + torch.nn.functional.pad(missed, (0, state.shape[1] - outputs.shape[1])))
 
     def __call__(self, state: Tensor) -> tuple[Tensor, Tensor]:
         hidden = ((self.inner * state).sum(1) + self.inner_bias).tanh()

@@ -1,0 +1,1 @@
+_target_: nnopt.catalog.turned_valley
