@@ -30,5 +30,9 @@ hydra:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
   sweep:
     dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+    subdir: ${hydra.job.num}_${nnopt_folder_name:${hydra.job.override_dirname}}
+  callbacks:
+    table:
+      _target_: nnopt.app.sweeps.Table
   job:
     name: nnopt

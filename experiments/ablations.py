@@ -31,6 +31,7 @@ def hops(size):
     variants = {
         "as it is": nullcontext(),
         "no walk": patch.object(starts, "WALK", 0),
+        "no survey": patch.object(local, "look_past_ripples", nothing),
         "no hops": patch.object(local, "hop", fresh_starts),
     }
     for name, problem in list(unseen.rugged().items())[: size.problems]:

@@ -60,6 +60,19 @@ class Box:
         return (best[self.size - 1 :: self.size, None] <= TARGETS).mean(1)
 
 
+class Counted:
+    """A box without limits, as `peers.evolve` and its like take one. `best` is the least distance from the optimum."""
+
+    def __init__(self, box):
+        self.box, self.count, self.best, self.target = box, 0, np.inf, TARGETS[-1]
+        self.low, self.high, self.whole = np.full(box.size, -5), np.full(box.size, 5), np.zeros(box.size, bool)
+
+    def __call__(self, x):
+        errors = np.array([self.box.problem(row) for row in x.T]) - self.box.optimum
+        self.count, self.best = self.count + len(errors), min(self.best, errors.min())
+        return errors[None]
+
+
 def ours(box, solver=None, callback=None):
     def function(x):
         values = box(x)

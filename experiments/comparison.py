@@ -1,16 +1,14 @@
 """What the solver comparisons share: the contestants, and the statistics of their runs."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from nnopt import Annealing, Cuckoo, Policy
 
 TARGET = 1e-4
 
-# Each contestant's solver, and whether it is refined. The published policy is given the whole budget too.
+# Each contestant's solver, and whether it is refined.
 CONTESTANTS = {
-    "policy, published form": (replace(Policy.published(), steps=None), False),
+    "policy, published form": (Policy.published(), False),
     "policy": (Policy(), False),
     "policy, no network": (Policy(hidden=0), False),
     "policy, refined": (Policy(), True),

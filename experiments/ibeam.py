@@ -41,10 +41,13 @@ def row(method, results, optimum):
     }
 
 
-def draw_gaps(axes, history, optimum, label):
+def draw_gaps(axes, history, optimum, label, budget):
     evaluations, best = history.numpy().T
-    axes.loglog(evaluations, np.maximum((best - optimum) / (abs(optimum) or 1), 1e-12), label=label)
-    axes.set(xlabel="evaluations", ylabel="gap of the best feasible design")
+    axes.loglog(
+        evaluations, np.maximum((best - optimum) / (abs(optimum) or 1), 1e-12), "o-", label=label, markevery=[-1]
+    )
+    axes.set(xlabel="evaluations", ylabel="gap of the best feasible design", xlim=(5, 1.2 * budget))
+    axes.tick_params(which="minor", labelbottom=False, labelleft=False)
 
 
 def study(name, size, report):
@@ -73,15 +76,17 @@ def study(name, size, report):
     figure = Figure(figsize=(7, 5), layout="constrained")
     axes = figure.add_subplot(title=f"{name}: the median of {size.seeds} seeds")
     for method, run in runs.items():
-        draw_gaps(axes, run.history.nan_to_num(np.inf).median(0).values, optimum, method)
-    axes.legend()
+        draw_gaps(axes, run.history.nan_to_num(np.inf).median(0).values, optimum, method, size.budget)
+    figure.legend(loc="outside lower center", ncols=3)
     report.figure(f"{name}_convergence", figure)
 
     figure = Figure(figsize=(9, 7), layout="constrained")
-    for seed, axes in enumerate(figure.subplots(2, 2, sharey=True).flat):
+    for seed, axes in enumerate(figure.subplots(2, 2, sharex=True, sharey=True).flat):
         for method in ("policy, published form", "policy"):
-            draw_gaps(axes, runs[method].history[seed], optimum, method)
-        axes.legend(title=f"initial weights {seed + 1}")
+            draw_gaps(axes, runs[method].history[seed], optimum, method, size.budget)
+        axes.set_title(f"initial weights {seed + 1}")
+        axes.label_outer()
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=2)
     report.figure(f"{name}_four_runs", figure)
 
     seen = plots.Scatter()

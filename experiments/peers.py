@@ -96,6 +96,7 @@ class Plain:
         self.low, self.high = self.space.low[:, 0].numpy(), self.space.high[:, 0].numpy()
         self.parameters = {name: float(value) for name, value in parameters.decode(parameters.nominal[:, 0]).items()}
         self.parameters |= values or {}
+        self.whole = self.space.discrete[:, 0].numpy()
         self.count, self.passes, self.best, self.reached = 0, 0, np.inf, np.inf
         try:  # most formulas run on NumPy as they are, which is faster than through tensors
             self._functions(self.low[:, None] + 0.1, as_tensors=False)
@@ -174,7 +175,7 @@ def evolve(plain, seed, budget, **settings):
         fitness,
         list(zip(plain.low, plain.high)),
         maxiter=max(1, budget // (settings["popsize"] * len(plain.low)) - 1),
-        integrality=plain.space.discrete[:, 0].numpy(),
+        integrality=plain.whole,
         callback=lambda intermediate_result: plain.best <= plain.target,
         tol=0,
         polish=False,
@@ -183,6 +184,36 @@ def evolve(plain, seed, budget, **settings):
         rng=seed,
         **settings,
     )
+    return plain
+
+
+def restarted_cma(plain, seed, budget):
+    """pycma on the unit box, with twice the population at each restart (IPOP), and its augmented Lagrangian for limits.
+
+    Each generation is one vectorized call. It stops at the target.
+    """
+    import cma
+
+    random, size = np.random.default_rng(seed), len(plain.low)
+    options = {
+        "verbose": -9,
+        "bounds": [0, 1],
+        "tolfun": 1e-12,
+        "tolx": 1e-13,
+        "randn": lambda *n: random.normal(size=n),
+    }
+    population, known = 4 + int(3 * np.log(size)), {}
+    while plain.count + population <= budget and plain.best > plain.target:
+        strategy = cma.CMAEvolutionStrategy(random.uniform(0.1, 0.9, size), 0.25, options | {"popsize": population})
+        merit = cma.ConstrainedFitnessAL(lambda u: known[u.tobytes()][0], lambda u: known[u.tobytes()][1:], logging=0)
+        while not strategy.stop() and plain.count + population <= budget and plain.best > plain.target:
+            points = strategy.ask()
+            found = np.nan_to_num(plain((plain.low + (plain.high - plain.low) * points).T), nan=1e9, posinf=1e9)
+            known = {point.tobytes(): column.tolist() for point, column in zip(points, found.T)}
+            strategy.tell(points, found[0].tolist() if len(found) == 1 else [merit(point) for point in points])
+            if len(found) > 1:
+                merit.update(strategy)
+        population *= 2
     return plain
 
 

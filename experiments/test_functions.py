@@ -1,4 +1,4 @@
-"""Every solver at one budget, on the test functions and design problems, beside SciPy and without the network."""
+"""Every solver at one budget, on the test functions and design problems, beside its peers and without the network."""
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from experiments.references import OPTIMA, gap
 
 PROBLEMS = [
     *["sphere", "rosenbrock", "rastrigin", "ackley", "griewank"],
+    *["turned_valley", "turned_rastrigin", "turned_ackley"],
     *["ibeam", "four_variable", "spring", "three_bar_truss", "cantilever", "welded_beam"],
     *["pressure_vessel", "gear_train", "concrete_beam", "speed_reducer", "truss10"],
 ]
@@ -47,6 +48,7 @@ def runs(name, size):
         *peer(evolution(min(peers.EVOLUTION_SETTINGS, key=tuning_score)), seeds),
     )
     if not discrete:
+        yield "CMA-ES with restarts", *peer(lambda plain, seed: peers.restarted_cma(plain, seed, size.budget), seeds)
         yield (
             "SciPy SLSQP, multi-start",
             *peer(
@@ -62,6 +64,17 @@ def verdict(gaps):
         return ""
     ratio = max(gaps["policy"], FLOOR) / max(gaps["policy, no network"], FLOOR)
     return "helps" if ratio < 0.5 else "hurts" if ratio > 2 else "no difference"
+
+
+def valleys(size):
+    """The network against a control with twice its evaluations, on valleys of other sizes and rotations."""
+    runs = {"policy": (16, 1), "no network": (0, 1), "no network, twice the budget": (0, 2)}
+    for dimension in size.valleys:
+        problem, row = nnopt.catalog.turned_valley(dimension, seed=dimension), {"`turned_valley`, variables": dimension}
+        for method, (hidden, factor) in runs.items():
+            settings = {"refine": False, "budget": factor * size.budget, "seed": range(size.seeds)}
+            row[method] = f"{np.median(gap(nnopt.solve(problem, nnopt.Policy(hidden=hidden), **settings), 0)):.1g}"
+        yield row
 
 
 @experiment("test_functions")
@@ -89,6 +102,7 @@ def main(config, size, report):
         summary.append({"problem": name, **cells, "the network": verdict(medians)})
     report.table("details", details)
     report.table("median_gaps", summary)
+    report.table("valleys", list(valleys(size)))
 
 
 if __name__ == "__main__":

@@ -126,7 +126,8 @@ def fits(split, single, size, report):
                 "published rank": place,
             }
         )
-        axes.scatter(optimal, predicted, s=3)
+        axes.axline((0, 0), slope=1, color="gray", linewidth=0.8)
+        axes.scatter(optimal, predicted, s=3 + 300 / len(errors))
         axes.set(title=f"{name} network", xlabel="optimal x1, x2", ylabel="predicted")
     report.table("table3_fit", rows)
     report.figure("quadratic_fit", figure)
@@ -134,7 +135,7 @@ def fits(split, single, size, report):
     axes = figure.add_subplot(
         title=f"Optima: {center.double().mean():.1%} center (published: 17.1%)", xlabel="x1", ylabel="x2"
     )
-    axes.scatter(*optima.T, c=np.where(center, "tab:blue", "tab:red"), s=4)
+    axes.scatter(*optima.T, c=np.where(center, "tab:blue", "tab:red"), s=4 + 1000 / len(optima))
     report.figure("quadratic_optima", figure)
 
 
@@ -157,8 +158,9 @@ def quadratic(size, report):
     figure = Figure(figsize=(7, 5), layout="constrained")
     axes = figure.add_subplot(xlabel="Levenberg–Marquardt iteration", ylabel="mean squared error on the unit box")
     for name, curve in curves.items():
-        axes.semilogy(curve, "--" if "validation" in name else "-", label=name)
-    axes.legend()
+        axes.semilogy(curve, "--" if "validation" in name else "-", label=", ".join(name.split("/")[:0:-1]))
+    axes.locator_params("x", integer=True)
+    figure.legend(loc="outside lower center", ncols=3)
     report.figure("quadratic_training", figure)
     fits(split, single, size, report)
 

@@ -11,6 +11,7 @@ import pytest
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
 
 import nnopt
 from nnopt.app import main as app
@@ -246,10 +247,10 @@ def test_a_sweep_on_joblibs_launcher(tmp_path):
     ]
     process = command("solve", "-m", *words, cwd=tmp_path)
     process.communicate()
-    assert process.returncode == 3 and [result_in(tmp_path / f"sweep/{job}")["feasible"] for job in (0, 1)] == [
-        True,
-        False,
-    ]
+    jobs = sorted(tmp_path.glob("sweep/[0-9]*"))
+    assert process.returncode == 3 and [result_in(job)["feasible"] for job in jobs] == [True, False]
+    assert [job.name for job in jobs] == ["0_parameters.max_area=300", "1_parameters.max_area=100"]
+    assert len((tmp_path / "sweep/runs.csv").read_text().splitlines()) == 3
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -333,3 +334,34 @@ def test_ones_own_solver_and_network(run, tmp_path):
     common = "problem=tvp_parabola predictor=model.safetensors"
     assert run(f"train {common} method.network=own_parts.build method.steps=20 budget=500")[0] == 0
     assert "Give network=" in run(f"predict {common}")[1] and run(f"predict {common} network=own_parts.build")[0] == 0
+
+
+def test_a_sweep_names_its_runs_by_what_varied_and_ends_in_a_table(run, tmp_path):
+    line = "solve -m problem=ibeam solver=cuckoo,annealing parameters.load=500 budget=700,0 hydra.sweep.dir=sweep"
+    status, text = run(line)
+    rows = rows_of(tmp_path / "sweep/runs.csv")
+    assert status == 1 and "runs.csv" in text and "parameters.load" not in rows[0]
+    assert [(row["solver"], row["status"] == "ERROR") for row in rows] == [
+        ("cuckoo", False),
+        ("cuckoo", True),
+        ("annealing", False),
+        ("annealing", True),
+    ]
+    assert rows[2]["folder"] == "2_budget=700,solver=annealing"
+    folder = tmp_path / "sweep" / rows[2]["folder"]
+    result, events = result_in(folder), EventAccumulator(str(folder)).Reload()
+    assert float(rows[2]["objective"]) == result["objective"] == pytest.approx(events.Scalars("Score")[0].value)
+    assert all(point.step == point.value for point in events.Scalars("evaluations"))
+    # With an experiment's summary, TensorBoard would show only the columns of whichever run it read first.
+    contents = events.PluginTagToContent("hparams")
+    assert metadata.EXPERIMENT_TAG not in contents and min(events.Tags()["scalars"]) == "Score"
+    logged = metadata.parse_session_start_info_plugin_data(contents[metadata.SESSION_START_INFO_TAG]).hparams
+    assert (logged["solver"].string_value, logged["budget"].number_value) == ("annealing", 700) and "seed" in logged
+
+
+def test_a_swept_path_stays_inside_the_sweeps_folder(run, tmp_path):
+    (tmp_path / "cases").mkdir()
+    for name in ("a.csv", "=b.csv"):
+        (tmp_path / "cases" / name).write_text("load\n500\n")
+    assert run("solve -m problem=ibeam input=cases/../cases/a.csv,cases/=b.csv hydra.sweep.dir=sweep")[0] == 0
+    assert len(list(tmp_path.glob("sweep/*/result.json"))) == 2

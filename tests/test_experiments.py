@@ -9,7 +9,8 @@ from tests.helpers import ROOT
 TABLES = {
     "optima": 1,
     "ibeam": 4,
-    "test_functions": 2,
+    "test_functions": 3,
+    "bbob": 1,
     "tvp": 6,
     "predictors": 1,
     "simulators": 9,

@@ -243,7 +243,7 @@ def test_a_solvers_own_attributes_are_left_alone():
         check: bool = True
         weights: object = dataclasses.field(default_factory=lambda: np.ones(2), repr=False)
 
-    assert solve(catalog.ibeam(), Swarm(40), budget=100).solver == "Swarm(population=40)"
+    assert solve(catalog.ibeam(), Swarm(40), budget=100).solver == "Swarm(population=40), refined by Local()"
 
 
 class Awkward(nn.Module):

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import math
 import os
 import warnings
 from collections.abc import Callable, Mapping
@@ -18,6 +17,7 @@ import nnopt
 from nnopt.app import plots
 from nnopt.app.loading import build, equipped, imported
 from nnopt.app.monitor import Monitor
+from nnopt.app.sweeps import given_settings, is_sweep
 from nnopt.app.tables import write_designs
 from nnopt.engine.result import plain
 from nnopt.files import replacing
@@ -47,6 +47,7 @@ class Run(ExitStack):
         self.config = cast("dict[str, Any]", OmegaConf.to_container(config, resolve=True))
         self.folder = Path(HydraConfig.get().runtime.output_dir)
         self.typed_in = Path(HydraConfig.get().runtime.cwd)
+        self.scores: dict[str, Any] = {}
         self._anchor_paths()
         self._check(launch)
         with replacing(self.folder / "config.yaml") as file:
@@ -67,7 +68,7 @@ class Run(ExitStack):
     def _check(self, launch: str) -> None:
         """Refuses, before any work, a setting that would be ignored and a file that would be lost."""
         command, hydra = self["command"], HydraConfig.get()
-        given = {key.split(".")[0] for key in _given()}
+        given = {key.split(".")[0] for key in given_settings()}
         for key in given & {key for keys in READS.values() for key in keys.split()} - set(READS[command].split()):
             raise ValueError(f"`nnopt {command}` has no use for {key}=")
         if not isinstance(self["refine"], bool):
@@ -82,7 +83,7 @@ class Run(ExitStack):
         for key, source in (sources | {"problem.path": self["problem"].get("path")}).items():
             if source is not None and target.exists() and Path(str(source)).exists() and target.samefile(str(source)):
                 raise ValueError(f"{written}={target} would replace {key}; name another file")
-        if hydra.mode and hydra.mode.name == "MULTIRUN":
+        if is_sweep():
             # Jobs may run on different machines, so each stakes its claim to the file in the sweep's folder.
             claims = Path(hydra.runtime.cwd, hydra.sweep.dir, ".claims")
             claims.mkdir(parents=True, exist_ok=True)
@@ -107,19 +108,21 @@ class Run(ExitStack):
             raise ValueError(f"`nnopt {self['command']}` needs {key}=FILE")
         return Path(str(self[key])) if self[key] is not None else self.folder / str(default)
 
-    def monitor(self, method: Any) -> Monitor:
+    def monitor(self) -> Monitor:
         choices = HydraConfig.get().runtime.choices
-        # TensorBoard shows the first five unless asked for more.
+        given = given_settings()
+        # Few, since TensorBoard shows five unless asked for more. Those that differ between runs come first.
         settings = {
-            group: self[group]["_target_"] if f"{group}._target_" in _given() else choices[group]
+            group: given.pop(f"{group}._target_", choices[group])
             for group in ("problem", "method" if self["command"] == "train" else "solver")
         }
-        settings |= {key: self[key] for key in ("seed", "budget", "command", "seconds", "refine", "device")}
-        settings |= {f"parameters.{name}": value for name, value in self["parameters"].items()}
-        settings |= {
-            f"setting.{name}": getattr(v, "__name__", v) for name, v in getattr(method, "__dict__", {}).items()
-        }
+        settings = given | {"seed": self["seed"]} | settings
         return self.enter_context(Monitor(self.folder, settings))
+
+    def finish(self, monitor: Monitor, scores: dict[str, float], **notes: str) -> None:
+        """The first score is the one that runs are compared by."""
+        monitor.finish(scores)
+        self.scores = scores | notes
 
     def cases(self, variables: Mapping[str, Real] = MappingProxyType({})) -> tuple[dict[str, Any], Table | None]:
         """The parameters and any `variables` by name, from the command line and from any table."""
@@ -154,11 +157,6 @@ class Run(ExitStack):
             file.write("\n}\n")
 
 
-def _given() -> set[str]:
-    """The keys that the command line sets."""
-    return {word.lstrip("+~").split("=")[0] for word in HydraConfig.get().overrides.task}
-
-
 def _to_the_end(work: Callable[[], Any]) -> tuple[Any, bool]:
     """What the work gives, or after Ctrl-C the best so far; and whether that came."""
     try:
@@ -176,9 +174,13 @@ def _raise_if_cut_short(interrupted: bool, outage: str | None) -> None:
 
 def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table: Table | None) -> Verdict:
     result, interrupted = _to_the_end(work)
-    feasible = result.objective[result.feasible]
-    score = float(feasible.mean()) if len(feasible) else math.nan
-    monitor.finish({"objective": score, "feasible": float(result.feasible.double().mean()), "seconds": result.seconds})
+    score = float(result.objective[result.feasible].mean())  # NaN if none is
+    scores = {"objective": score} | (
+        {} if result.unrefined is None else {"unrefined": float(result.unrefined.nanmean())}
+    )
+    scores |= {name: float(getattr(result, name).double().mean()) for name in ("feasible", "evaluations")}
+    statuses = sorted(set(result.status)) if result.batched else [result.status]
+    run.finish(monitor, scores | {"seconds": round(result.seconds, 4)}, status=" ".join(s.name for s in statuses))
     run.write_json(result.fields())
     lines = [str(result)]
     if run["output"] is not None or result.batched:
@@ -197,7 +199,7 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
 
 def solve(run: Run) -> Verdict:
     solver, (parameters, table) = run.build("solver"), run.cases()
-    monitor = run.monitor(solver)
+    monitor = run.monitor()
     settings: dict[str, Any] = run.query() | {"parameters": parameters, "device": run["device"], "callback": monitor}
     return _answer(run, monitor, lambda: nnopt.solve(run.problem, solver, **settings), table)
 
@@ -210,13 +212,13 @@ def evaluate(run: Run) -> Verdict:
     if not design:
         raise ValueError("`nnopt evaluate` needs a design, as design.NAME=VALUE, or a table of them, as input=FILE")
     settings = {"parameters": parameters, "seed": run["seed"], "device": run["device"]}
-    return _answer(run, run.monitor(None), lambda: nnopt.evaluate(problem, design, **settings), table)
+    return _answer(run, run.monitor(), lambda: nnopt.evaluate(problem, design, **settings), table)
 
 
 def predict(run: Run) -> Verdict:
     predictor = run.predictor("predictor", run["device"])
     parameters, table = run.cases()
-    return _answer(run, run.monitor(None), lambda: predictor.predict(parameters, **run.query()), table)
+    return _answer(run, run.monitor(), lambda: predictor.predict(parameters, **run.query()), table)
 
 
 def train(run: Run) -> Verdict:
@@ -230,18 +232,19 @@ def train(run: Run) -> Verdict:
         settings["init"] = run.predictor("init", run["device"])
     elif run["network"] is not None:
         raise ValueError(f"network= is for loading a predictor; to train one, write method.network={run['network']}")
-    monitor, path = run.monitor(method), run.path("predictor", "predictor.safetensors")
+    monitor, path = run.monitor(), run.path("predictor", "predictor.safetensors")
     predictor, interrupted = _to_the_end(lambda: nnopt.train(problem, method, callback=monitor, **settings))
     # The run folder's copy comes first, so that a path that cannot be written loses no training.
     predictor.save(spare := run.folder / "predictor.safetensors")
     report = predictor.report
     predictor.save(path := spare if (interrupted or report.outage) and path.exists() else path)
-    monitor.finish(
+    run.finish(
+        monitor,
         {
             "raw_mean_gap": report.raw.mean_gap,
             "raw_feasible": report.raw.feasible_share,
             "seconds": report.training_seconds,
-        }
+        },
     )
     run.write_json(report.to_dict())
     if report.details:

@@ -18,6 +18,7 @@ from omegaconf.errors import OmegaConfBaseException
 from nnopt.app.commands import COMMANDS, PATHS, Run
 from nnopt.app.errors import explain
 from nnopt.app.launching import run_hydra
+from nnopt.app.sweeps import is_sweep, leave_row, leaving_out_constants
 from nnopt.engine.summary import printable
 from nnopt.problem.checks import unknown
 
@@ -92,7 +93,8 @@ def _launch(words: list[str]) -> int:
             raise ValueError(f"settings are written without dashes, as in {key}=VALUE")
     sweep = bool({"-m", "--multirun", "hydra.mode=MULTIRUN"} & set(words))
     overrides = [_quoted(_opened(word), sweep) for word in _resumed([word for word in words if _key(word)])]
-    sys.argv[1:] = [f"command={command}", *overrides, *flags]
+    overrides.insert(0, f"command={command}")
+    sys.argv[1:] = [*overrides, *([leaving_out_constants(overrides)] if sweep else []), *flags]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors come here rather than to Hydra's printer
     # Hydra drops what a job returns, and a launcher may run it in another process: jobs leave marks instead.
     with tempfile.TemporaryDirectory() as marks:
@@ -110,12 +112,14 @@ def _job(config: DictConfig, marks: Path) -> float:
     try:
         with Run(config, launch=marks.name) as run:
             score, feasible = COMMANDS[config.command](run)
-        status = 0 if feasible else NOT_FEASIBLE
+        status, scores = 0 if feasible else NOT_FEASIBLE, run.scores
     except Exception as error:
         if not marks.exists():  # on another machine, where only Hydra can carry the failure back
             raise
         print(printable(explain(error)), file=sys.stderr)
-        score, status = math.nan, ERROR
+        score, status, scores = math.nan, ERROR, {"status": "ERROR"}
+    if is_sweep():
+        leave_row(scores)
     if status and marks.exists():
         (marks / str(status)).touch()
     return math.inf if math.isnan(score) else score

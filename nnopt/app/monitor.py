@@ -32,6 +32,7 @@ class Monitor:
         self._bar = Bar(*columns, console=console, transient=True, disable=not console.is_terminal)
         self._task = self._bar.add_task("starting", total=None)
         self._next, self._skipped = 0.0, list[Progress]()
+        self._earlier = self._latest = 0  # evaluations of the chunks before this one, and of this one
 
     def __enter__(self) -> Monitor:
         self._bar.start()
@@ -48,29 +49,41 @@ class Monitor:
             self._next = began + max((time.perf_counter() - began) / OVERHEAD, 1e-5 * progress.step**0.8)
 
     def _log(self, progress: Progress) -> None:
-        metrics = progress.metrics
+        metrics, position = progress.metrics, self._position(progress)
         for name, value in (metrics | {"evaluations": progress.evaluations}).items():
             if np.isfinite(value):
-                self.writer.add_scalar(name, value, progress.step)
+                self.writer.add_scalar(name, value, position)
         self.scatter(progress)
         best = f", best {progress.best_objective:.8g}" if "objective/best" in metrics else ""
         self._bar.update(self._task, description=f"{progress.evaluations:,} evaluations{best}")
         if "done" in metrics:
             self._bar.update(self._task, total=1, completed=metrics["done"])
 
+    def _position(self, progress: Progress) -> int:
+        """Solvers are compared by evaluations, since a step is one design for some and hundreds for others."""
+        if "objective/best" not in progress.metrics:  # a training, most of whose steps evaluate nothing
+            return progress.step
+        # Each chunk of a large batch counts from 0, and TensorBoard would drop what came before.
+        self._earlier += self._latest * (progress.evaluations < self._latest)
+        self._latest = progress.evaluations
+        return self._earlier + self._latest
+
     def finish(self, scores: dict[str, float]) -> None:
-        """Logs the last step, and the scores that sweeps are compared by."""
+        """Logs the last step, and the scores. The first is the one that runs are compared by."""
         for progress in self._skipped:
             self._log(progress)
         self._bar.stop()
-        scores = {f"result/{name}": value for name, value in scores.items()}
+        # The HParams tab shows the first five tags, and capitals sort first.
+        first = {"Score": next(iter(scores.values()))} if scores else {}
+        scores = first | {f"result/{name}": value for name, value in scores.items()}
         settings = {
             name: value if isinstance(value, int | float) else str(value) for name, value in self.settings.items()
         }
-        for summary in hparams(settings, scores):
+        # Without the first summary, which would fix the columns to one run's, they are those of all runs together.
+        for summary in hparams(settings, scores)[1:]:
             self.writer._get_file_writer().add_summary(summary)
         for name, value in scores.items():
-            self.writer.add_scalar(name, value)
+            self.writer.add_scalar(name, value, self._earlier + self._latest)
 
     def save_figures(self, figures: dict[str, Figure]) -> None:
         for name, figure in figures.items():

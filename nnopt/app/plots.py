@@ -89,6 +89,7 @@ def scatter(result: Result, seen: Scatter) -> Figure:
     for mask, color, label in ((~feasible, "tab:red", "not feasible"), (feasible, "tab:blue", "feasible")):
         axes.scatter(*points[:, mask & shown], s=8, color=color, alpha=0.5, label=label)
     axes.set(**{f"{axis}label": _text(label) for axis, label in zip("xyz", [*labels, objective])})
+    axes.locator_params(nbins=5)
     axes.legend(loc="upper right")
     return figure
 

@@ -1,8 +1,9 @@
-"""Writing designs as a CSV file."""
+"""Writing designs, or the runs of a sweep, as a CSV file."""
 
 import csv
 import re
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,12 @@ def _as_text(cell: str) -> str:
     """Keeps a spreadsheet from running a cell as a formula."""
     risky = cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r"))
     return "'" + cell if risky and not re.fullmatch(r"\s*[+-]\d*[.,]?\d+([eE][+-]?\d+)?\s*", cell) else cell
+
+
+def write_rows(path: Path, titles: list[str], rows: list[dict[str, Any]]) -> None:
+    with replacing(path) as temporary, temporary.open("w", encoding="utf-8", errors=UNDECODED, newline="") as file:
+        lines = [titles, *([row.get(title, "") for title in titles] for row in rows)]
+        csv.writer(file).writerows([_as_text(c) if isinstance(c, str) else c for c in line] for line in lines)
 
 
 def write_designs(path: Path, result: Result, table: Table | None, extrapolated: bool) -> None:

@@ -52,6 +52,7 @@ class Answers(NamedTuple):
     errors: Tensor | None = None  # (V, N), of a noisy model's values
     sensitivity: Later | None = None  # of a single instance that has converged
     interrupted: bool = False  # by Ctrl-C
+    unrefined: Tensor | None = None  # the solver's own best feasible objective, if a refinement followed
 
 
 def drive(
@@ -120,7 +121,8 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
     best = search.incumbent.copy()  # out of inference mode, so that the user may do anything with it
     status.masked_fill_(~best.defined, _why_undefined(model, whole))
     counts = whole.evaluations, whole.derivatives
-    return Answers(best, status, *counts, loop.history(), _multipliers(search), errors, sensitivity, interrupted)
+    rest = _multipliers(search), errors, sensitivity, interrupted, search.unrefined
+    return Answers(best, status, *counts, loop.history(), *rest)
 
 
 def _multipliers(search: Search) -> Tensor:
@@ -161,6 +163,7 @@ def _joined(model: Model, chunks: list[Answers]) -> Answers:
     points = torch.arange(max(chunk.history.shape[1] for chunk in chunks), device=model.device)
     rows = max(len(chunk.multipliers) for chunk in chunks)
     errors = [chunk.errors for chunk in chunks if chunk.errors is not None]
+    unrefined = [chunk.best.feasible_objective if chunk.unrefined is None else chunk.unrefined for chunk in chunks]
     return Answers(
         best=chunks[0].best.joined([chunk.best for chunk in chunks[1:]]),
         status=torch.cat([chunk.status for chunk in chunks]),
@@ -170,4 +173,5 @@ def _joined(model: Model, chunks: list[Answers]) -> Answers:
         multipliers=torch.cat([with_rows(chunk.multipliers, rows) for chunk in chunks], 1),
         errors=torch.cat(errors, 1) if errors else None,
         interrupted=any(chunk.interrupted for chunk in chunks),
+        unrefined=torch.cat(unrefined) if any(chunk.unrefined is not None for chunk in chunks) else None,
     )

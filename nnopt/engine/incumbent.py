@@ -51,6 +51,11 @@ class Incumbent:
         return self._rows[2 + self._size + self.limits.objective_row]
 
     @property
+    def feasible_objective(self) -> Tensor:
+        """The same, with NaN where the design is not feasible."""
+        return self.reported_objective.where(self.feasible, torch.nan)
+
+    @property
     def objective(self) -> Tensor:
         """Signed so that less is better."""
         return self.reported_objective * self.limits.problem.sign

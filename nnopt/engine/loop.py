@@ -1,7 +1,6 @@
 """The one loop. A method is a generator that yields after each step; the loop decides whether it goes on."""
 
 import enum
-import math
 import time
 from collections.abc import Generator
 from contextlib import closing, nullcontext
@@ -75,6 +74,4 @@ class Loop:
         return points[0] if len(points) == 1 else torch.cat(points, 1)
 
     def _point(self) -> Tensor:
-        best = self.search.incumbent
-        objective = best.reported_objective.where(best.feasible, math.nan)
-        return torch.stack([self.search.budget.evaluations, objective], 1).unsqueeze_(1)
+        return torch.stack([self.search.budget.evaluations, self.search.incumbent.feasible_objective], 1).unsqueeze_(1)

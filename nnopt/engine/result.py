@@ -21,7 +21,7 @@ from nnopt.problem.variables import Choice
 
 @dataclass(repr=False, eq=False)
 class Result:
-    """Every field down to `history` has a leading instance axis if, and only if, the call was a batch."""
+    """Every field down to `unrefined` has a leading instance axis if, and only if, the call was a batch."""
 
     x: dict[str, Tensor]
     outputs: dict[str, Tensor]
@@ -34,6 +34,7 @@ class Result:
     extrapolated: Tensor
     standard_errors: dict[str, Tensor]  # of a random simulator's outputs
     history: Tensor  # (T, 2): evaluations, and the best feasible objective by then or NaN
+    unrefined: Tensor | None  # if a refinement ran: the solver's own best feasible objective, or NaN
     solver: str
     seconds: float
     failures: int  # simulator calls that failed
@@ -112,6 +113,7 @@ class Result:
             extrapolated=self.extrapolated[at],
             standard_errors={name: value[at] for name, value in self.standard_errors.items()},
             history=self.history[at],
+            unrefined=None if self.unrefined is None else self.unrefined[at],
             _grounds=self._grounds.among(at.view(-1)),
             _index=None if self._index is None else self._index[chosen.reshape(-1)],
         )

@@ -75,6 +75,7 @@ class Search:
         self.instances, self.size = parameters.shape[1], self.space.size
         self.incumbent = incumbent or Incumbent(self.limits, self.size)
         self.referee = Referee(model, parameters, seeds, self.incumbent)
+        self.unrefined: Tensor | None = None
 
     def uniform(self, count: int) -> Tensor:
         """(instances, count, size) in [0, 1). An instance's numbers depend on its seed alone."""
@@ -264,6 +265,10 @@ class Search:
         if not self.reusable or not torch.equal(x, take(self.incumbent.x, owner)):
             return None
         return self.limits.judge(take(self.incumbent.values, owner))
+
+    def begin_refinement(self) -> None:
+        """Notes what the solver itself has reached."""
+        self.unrefined = self.incumbent.feasible_objective
 
     @contextmanager
     def within(self, stage: Budget) -> Iterator[None]:

@@ -47,6 +47,7 @@ class Answer(Protocol):
     evaluations: Tensor
     extrapolated: Tensor
     standard_errors: dict[str, Tensor]
+    unrefined: Tensor | None
     solver: str
     seconds: float
     failures: int
@@ -66,6 +67,10 @@ class Answer(Protocol):
 
 def summarize(result: Answer, grounds: Grounds) -> str:
     lines = _batch(result, grounds) if result.objective.ndim else _single(result, grounds)
+    if (own := result.unrefined) is not None:
+        found = own[~own.isnan()]
+        figure = f"a median of {found.median():.9g}, in {len(found):,} instances" if own.ndim else f"{own:.9g}"
+        lines.insert(2, f"Before refinement, the solver had {figure if len(found) else 'no feasible design'}")
     if result.path == "autograd" and result.obstacle:
         lines.append(f"Derivatives came from autograd, which is slower. The obstacle to compiling: {result.obstacle}")
     if result.failures:

@@ -17,12 +17,14 @@ from nnopt.prediction.labels import Labels
 from nnopt.prediction.multi_head.heads import Heads
 from nnopt.prediction.training import Training
 from nnopt.problem.batches import finite
+from nnopt.solvers.local.starts import stratified
 from nnopt.solvers.surrogate.features import Features
 from nnopt.solvers.surrogate.fit import Calls, Fit, Fitter
 from nnopt.solvers.surrogate.merit import Merit
 from nnopt.solvers.surrogate.stepping import Region, Steps, search_fit
 
 MOST_CALLS, TUNING_CALLS = 1500, 400  # in the fit, and in finding its settings
+MOST_INPUTS = 30  # of the fit: variables and parameters
 FILLING, ROUNDS, MEASURING = 0.35, 3, 0.1  # shares of the calls, and rounds that share the rest
 SCATTER = 0.04  # of the box, around an optimum, for half of a round's calls
 CALLING_TIME = 0.8  # the share of a deadline that the calls may take
@@ -40,7 +42,7 @@ def suits(training: Training) -> bool:
     """Whether labels from the model itself would be too few, or too rough."""
     model, space = training.model, training.space
     few = _affordable(training) <= 3 * MOST_CALLS or model.facts.rough
-    fits = not len(space.stepped) and 0 < len(space.free) + training.inputs <= 30 and len(space.free) > 0
+    fits = not len(space.stepped) and 0 < len(space.free) <= MOST_INPUTS - training.inputs
     return model.calls.costly and few and fits and training.given is None and not model.facts.hopeless
 
 
@@ -64,8 +66,7 @@ class StandIn:
         count, earlier = int(FILLING * total), training.model.earlier_count
         if known := training.model.earlier(sampler.draw(earlier)):
             self._note(*known)
-        lots = sampler.uniform(training.size, count := max(total // 20, count - earlier))
-        unit = (lots.argsort(1) + sampler.uniform(*lots.shape)) / count
+        unit = stratified(sampler.uniform, training.size, count := max(total // 20, count - earlier))
         self._call(training.space.from_unit(unit), sampler.draw(count), FILLING)
         for until in torch.linspace(FILLING, 1 - MEASURING, ROUNDS + 1, device="cpu")[1:].tolist():
             if training.labeler.spent() >= 1:

@@ -106,4 +106,5 @@ def search_and_refine(search: Search, solver: Solver, refine: bool) -> Steps[Non
         deadline = REFINE_TIME * time.perf_counter() + (1 - REFINE_TIME) * budget.deadline
         with search.within(budget.stage(budget.calls - kept, deadline)):
             promising = yield from run(solver, search)
+        search.begin_refinement()
         yield from refine_designs(search, promising)

@@ -1,8 +1,8 @@
 """`Local`: descent to the nearest optimum from one or many starts, over continuous and discrete variables.
 
 Each round descends from its starts, then climbs in the discrete variables. `stopping` says when an instance
-has had enough rounds, and one that proves `rugged` gets a survey. Then the rows of a batch try one another's designs, and
-`polish` carries on where descent failed.
+has had enough rounds, and one that proves `rugged` gets a survey. Then the rows of a batch try one another's
+designs, and `polish` carries on where descent failed.
 """
 
 from dataclasses import dataclass

@@ -1,5 +1,7 @@
 """Where descents begin."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -17,9 +19,14 @@ WALK_FOOTPRINT = 2000  # beyond which a walk costs more than the descents that i
 RUGGED_FROM = 2  # rounds: two that disagree are the sign of a rugged landscape
 
 
+def stratified(uniform: Callable[[int, int], Tensor], size: int, count: int) -> Tensor:
+    """Points of the unit box (size, count, …), one in each of `count` slices of every axis."""
+    return (uniform(size, count).argsort(1) + uniform(size, count)) / count
+
+
 def latin_hypercube(space: Space, count: int, turn: int, random: Streams) -> Tensor:
     """(D, count, N). Every other point samples a wide range by its logarithm, and a vast one as if it were open."""
-    unit = (random.uniform(space.size, count).argsort(1) + random.uniform(space.size, count)) / count
+    unit = stratified(random.uniform, space.size, count)
     x = space.from_unit(unit.flatten(1)).view(space.size, count, -1)
     if space.any_wide:
         even = torch.addcmul(space.low[..., None], unit, space.span[..., None]).minimum(space.high[..., None])
