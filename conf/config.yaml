@@ -8,7 +8,11 @@ command: ???
 parameters: {} # values by name, as in parameters.load=450
 start: {} # a design to start from, as in start.h=60
 design: {} # evaluate: the design to check, as in design.h=60
+minimize: [] # pareto: outputs to trade off, as in minimize=[weight,deflection]
+maximize: [] # pareto: the same
+points: 30 # pareto: how many designs the front has
 input: null # a CSV file of cases; for evaluate, of designs; for train, of the samples to learn on
+columns: {} # the titles of input's columns, where they are not the names, as in "columns.span=Span [m]"
 output: null # where the designs go (CSV), or the ONNX file
 predictor: null # a predictor's safetensors file
 network: null # the function that builds a predictor's own network, as in my_network.build

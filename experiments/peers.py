@@ -72,7 +72,7 @@ def ipopt(name):
 
 
 def _ten_bar(problem):
-    truss, areas, loads = problem.model, casadi.SX.sym("areas", 10), casadi.SX.sym("loads", 2)
+    truss, areas, loads = problem.model.truss, casadi.SX.sym("areas", 10), casadi.SX.sym("loads", 2)
     lengths, strain = truss.lengths.numpy(), np.zeros((10, 6, 2))
     for member, (a, b) in enumerate(truss.members):
         strain[member, b] = (truss.coordinates[b] - truss.coordinates[a]) / lengths[member] ** 2
@@ -90,8 +90,8 @@ class Plain:
     It keeps the best feasible objective, and after how many designs that first reached `target`.
     """
 
-    def __init__(self, problem, target=-np.inf, values=None):
-        self.problem, self.target = problem, target
+    def __init__(self, problem, target=-np.inf, values=None, objectives=None):
+        self.problem, self.target, self.objectives = problem, target, objectives or [problem.objective]
         self.space, parameters = problem.spaces(torch.device("cpu"))
         self.low, self.high = self.space.low[:, 0].numpy(), self.space.high[:, 0].numpy()
         self.parameters = {name: float(value) for name, value in parameters.decode(parameters.nominal[:, 0]).items()}
@@ -122,7 +122,7 @@ class Plain:
             ]
             outputs = {name: np.array([row[name] for row in rows]) for name in rows[0]}
         named |= outputs if isinstance(outputs, dict) else {problem.objective: outputs}
-        rows = [named[problem.objective][None]]
+        rows = [named[name][None] for name in self.objectives]
         for name, ends in problem.limits.items():
             for sign, end in zip((-1, 1), ends):
                 if end is not None:

@@ -27,6 +27,14 @@ OPTIMA = {
     **dict.fromkeys(["turned_valley", "turned_rastrigin", "turned_ackley"], 0.0),
 }
 
+# The usual catalog for `truss10`, and the lightest truss known from it.
+TEN_BAR_AREAS = [
+    *[1.62, 1.80, 1.99, 2.13, 2.38, 2.62, 2.63, 2.88, 2.93, 3.09, 3.13, 3.38, 3.47, 3.55, 3.63, 3.84, 3.87, 3.88],
+    *[4.18, 4.22, 4.49, 4.59, 4.80, 4.97, 5.12, 5.74, 7.22, 7.97, 11.5, 13.5, 13.9, 14.2, 15.5, 16.0, 16.9, 18.8],
+    *[19.9, 22.0, 22.9, 26.5, 30.0, 33.5],
+]
+TEN_BAR_BEST = 5490.738
+
 # Of PGLib-OPF v23.07, to five digits, by the number of buses.
 GRID_OPTIMA = {5: 17552, 14: 2178.1, 30: 8208.5, 57: 37589, 118: 97214, 300: 565220}
 

@@ -22,6 +22,7 @@ from nnopt.problem.variables import Choice, Integer, Permutation, Real
 from nnopt.solvers.annealing.method import Annealing
 from nnopt.solvers.cuckoo import Cuckoo
 from nnopt.solvers.local.method import Local
+from nnopt.solvers.pareto.method import pareto
 from nnopt.solvers.policy.method import Policy
 from nnopt.solvers.solve import solve
 from nnopt.solvers.surrogate.method import Surrogate
@@ -55,6 +56,7 @@ __all__ = [
     "check_method",
     "check_solver",
     "evaluate",
+    "pareto",
     "solve",
     "train",
 ]

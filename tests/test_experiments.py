@@ -11,6 +11,7 @@ TABLES = {
     "ibeam": 4,
     "test_functions": 3,
     "bbob": 1,
+    "decisions": 2,
     "tvp": 6,
     "predictors": 1,
     "simulators": 9,

@@ -74,7 +74,7 @@ def test_a_bad_table_names_the_cause(tmp_path, text, message):
 
 
 def test_too_large_a_table_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("nnopt.problem.csv_table.MAX_BYTES", 4)
+    monkeypatch.setattr("nnopt.problem.sheet.MAX_BYTES", 4)
     with pytest.raises(ValueError, match="larger than"):
         read(tmp_path, "load\n1\n")
 

@@ -37,7 +37,7 @@ def test_forces_and_deflection_by_statics():
 
 
 def test_first_and_second_derivatives_are_exact():
-    truss = catalog.truss25().model
+    truss = catalog.truss25().model.truss
     areas = torch.linspace(0.5, 2, 16, dtype=torch.float64).view(2, 8).requires_grad_()
     assert torch.autograd.gradcheck(lambda a: truss.analyze(a).stress, areas)
     assert torch.autograd.gradgradcheck(lambda a: truss.analyze(a).stress[:, 0, :3], areas)

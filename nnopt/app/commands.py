@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any, cast
@@ -32,10 +33,11 @@ Verdict = tuple[float, bool]
 PATHS = ("input", "output", "predictor", "optima", "init", "resume", "runs")
 # The settings that each command reads, beyond those of the problem and its simulator.
 READS = {
-    "solve": "solver parameters start refine input output budget seconds seed",
-    "evaluate": "design parameters input output seed",
-    "train": "method network predictor input optima init budget seconds seed",
-    "predict": "predictor network parameters start refine input output budget seconds seed",
+    "solve": "solver parameters start refine input columns output budget seconds seed",
+    "pareto": "minimize maximize points parameters output budget seconds seed",
+    "evaluate": "design parameters input columns output seed",
+    "train": "method network predictor input columns optima init budget seconds seed",
+    "predict": "predictor network parameters start refine input columns output budget seconds seed",
     "export": "predictor network output",
 }
 
@@ -134,8 +136,10 @@ class Run(ExitStack):
                 raise unknown(what, name, known)
         typed = self["parameters"] | self["design"]
         if self["input"] is None:
+            if self["columns"]:
+                raise ValueError("columns= names the columns of a table, so it needs input=FILE")
             return typed, None
-        table = read_table(self.path("input"), {**variables, **self.problem.parameters})
+        table = self.table("input", {**variables, **self.problem.parameters})
         for name in table.values.keys() & typed.keys():
             group = "design" if name in variables else "parameters"
             raise ValueError(f"{name!r} is given twice: as {group}.{name} and as a column of {self['input']}")
@@ -145,6 +149,13 @@ class Run(ExitStack):
         ]:
             print(f"Not in {self['input']}, so nominal: {', '.join(absent)}")
         return given, table
+
+    def table(self, key: str, kinds: Mapping[str, Real]) -> Table:
+        known = self.problem.parameters | self.problem.variables
+        for name in self["columns"].keys() - known.keys():
+            raise unknown("name in columns:", name, known)
+        titles = {name: str(title) for name, title in self["columns"].items() if name in kinds}
+        return read_table(self.path(key), kinds, titles)
 
     def query(self) -> dict[str, Any]:
         return {key: self[key] for key in ("refine", "budget", "seconds", "seed")} | {"start": self["start"] or None}
@@ -172,7 +183,10 @@ def _raise_if_cut_short(interrupted: bool, outage: str | None) -> None:
         raise nnopt.SimulatorError(f"the simulator stopped working ({outage}); once it works, go on with resume=")
 
 
-def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table: Table | None) -> Verdict:
+def _answer(
+    run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table: Table | None, objectives: Sequence[str] = ()
+) -> Verdict:
+    """With `objectives`, the result is their front."""
     result, interrupted = _to_the_end(work)
     score = float(result.objective[result.feasible].mean())  # NaN if none is
     scores = {"objective": score} | (
@@ -191,7 +205,8 @@ def _answer(run: Run, monitor: Monitor, work: Callable[[], nnopt.Result], table:
         lines.append(f"Designs: {output}")
     print(*lines, sep="\n")
     if not interrupted:
-        monitor.save_figures(plots.of_result(result, monitor.scatter))
+        front = {"front": plots.front(result, objectives)} if objectives else {}
+        monitor.save_figures(front or plots.of_result(result, monitor.scatter))
     print(f"Run folder: {run.folder}")
     _raise_if_cut_short(interrupted, result.outage)
     return result.problem.sign * score, bool(result.feasible.all())
@@ -202,6 +217,13 @@ def solve(run: Run) -> Verdict:
     monitor = run.monitor()
     settings: dict[str, Any] = run.query() | {"parameters": parameters, "device": run["device"], "callback": monitor}
     return _answer(run, monitor, lambda: nnopt.solve(run.problem, solver, **settings), table)
+
+
+def pareto(run: Run) -> Verdict:
+    goals = {key: [run[key]] if isinstance(run[key], str) else run[key] for key in ("minimize", "maximize")}
+    settings = {key: run[key] for key in ("points", "budget", "seconds", "seed", "device")}
+    work = partial(nnopt.pareto, run.problem, parameters=run.cases()[0], **goals, **settings)
+    return _answer(run, run.monitor(), work, None, [*goals["minimize"], *goals["maximize"]])
 
 
 def evaluate(run: Run) -> Verdict:
@@ -227,7 +249,7 @@ def train(run: Run) -> Verdict:
     if run["input"] is not None:
         settings["samples"] = run.cases()[0]
     if run["optima"] is not None:
-        settings["optima"] = read_table(run.path("optima"), problem.variables).values
+        settings["optima"] = run.table("optima", problem.variables).values
     if run["init"] is not None:
         settings["init"] = run.predictor("init", run["device"])
     elif run["network"] is not None:
@@ -266,6 +288,7 @@ def export(run: Run) -> Verdict:
 COMMANDS: dict[str, Callable[[Run], Verdict]] = {
     "solve": solve,
     "evaluate": evaluate,
+    "pareto": pareto,
     "train": train,
     "predict": predict,
     "export": export,

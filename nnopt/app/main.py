@@ -24,7 +24,7 @@ from nnopt.problem.checks import unknown
 
 NOT_FEASIBLE, ERROR, INTERRUPTED = 3, 1, 130
 # Settings under these keys need no `+`: their names and defaults live in the library, not in conf/.
-OPEN_KEYS = ("problem", "solver", "method", "parameters", "start", "design")
+OPEN_KEYS = ("problem", "solver", "method", "parameters", "start", "design", "columns")
 # Words that only Hydra can make sense of: quoted text, no value, and its own ways to sweep.
 HYDRAS = re.compile(r"""['"].*|null|(choice|glob|sort|shuffle)\(.*\)""", re.DOTALL)
 
@@ -35,6 +35,7 @@ Usage: nnopt COMMAND problem=NAME [setting=value ...]      (-m sweeps over comma
 Commands
   solve      find the best design, for one case or for each row of input=cases.csv
   evaluate   check a design against the limits, or each row of input=designs.csv
+  pareto     trade off two or three outputs, as in minimize=[weight,deflection]
   train      train a predictor and save it as predictor=FILE
   predict    answer each row of input=cases.csv with predictor=FILE
   export     write predictor=FILE as output=model.onnx
@@ -47,6 +48,7 @@ Examples
   nnopt solve -m problem=ibeam,spring solver=policy,cuckoo seed=0,1,2
   nnopt solve problem=ibeam solver._target_=my_solver.MySolver budget=5000
   nnopt evaluate problem=ibeam design.h=80 design.b=50 design.tw=0.9 design.tf=2.3
+  nnopt pareto problem=ibeam 'minimize=[area,deflection]' points=20
   nnopt train problem=tvp_quadratic predictor=model.safetensors
   nnopt predict problem=tvp_quadratic predictor=model.safetensors input=cases.csv output=designs.csv
   nnopt export problem=tvp_quadratic predictor=model.safetensors output=model.onnx
@@ -144,7 +146,8 @@ def _opened(word: str) -> str:
 def _quoted(word: str, sweep: bool) -> str:
     """A path or a label as it was typed. Unquoted, Hydra takes neither é nor brackets, and reads 007 as 7."""
     key, equals, value = word.partition("=")
-    is_text = _key(word) in (*PATHS, "problem.path") or not (value.isascii() or value.startswith(("[", "{")))
+    is_text = _key(word) in (*PATHS, "problem.path") or _key(word).startswith("columns.")
+    is_text |= not (value.isascii() or value.startswith(("[", "{")))
     if not (is_text and value) or HYDRAS.fullmatch(value):
         return word
     parts = re.split(r",(?![^{]*})", value) if sweep else [value]

@@ -1,10 +1,12 @@
 """Figures of results and predictors. Each function returns a matplotlib `Figure`; call its `savefig`."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from matplotlib import colormaps
 from matplotlib.collections import LineCollection
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
@@ -12,14 +14,16 @@ from mpl_toolkits.mplot3d.art3d import Line3DCollection
 from torch import Tensor
 
 from nnopt.catalog.combinatorial import Tour
-from nnopt.catalog.truss_analysis import Truss
+from nnopt.catalog.truss_sizing import Sizing
 from nnopt.engine.progress import Progress
 from nnopt.engine.result import Result
 from nnopt.engine.summary import printable
 from nnopt.prediction.predictor import Predictor
+from nnopt.problem.batches import on_host
 
 POINTS = 3000
 PANELS = 6
+LABELED = 30  # members at most, for each to show its figure
 
 
 class Scatter:
@@ -95,26 +99,43 @@ def scatter(result: Result, seen: Scatter) -> Figure:
 
 
 def truss(result: Result) -> Figure:
-    """Each member as wide as its area, and colored by its largest stress over the load cases."""
-    structure = result.problem.model
-    assert isinstance(structure, Truss)
-    areas = result.x["areas"].cpu()[structure.group_of].numpy()
-    stresses = result.outputs["stress"].cpu().view(-1, len(areas)).numpy()
-    stress = np.take_along_axis(stresses, np.abs(stresses).argmax(0)[None], 0)[0]
-    nodes, spatial = structure.coordinates, structure.coordinates.shape[1] == 3
-    figure, axes = _figure(f"Weight {result.objective:.7g}; width shows area", spatial)
-    reach = np.abs(stress).max()
+    """Each member as wide as its area, colored by its utilization, and dashed where buckling governs it."""
+    model = result.problem.model
+    assert isinstance(model, Sizing)
+    areas, (utilization, buckles) = model.areas(result.x), model.utilization(result.outputs)
+    nodes, structure = on_host(model.coordinates(result.x)), model.truss
+    spatial, dashes = nodes.shape[1] == 3, "; dashes, that buckling governs" if buckles.any() else ""
+    figure, axes = _figure(f"Weight {result.outputs['weight']:.7g}. Width shows area{dashes}", spatial)
     style: dict[str, Any] = {
-        "cmap": "coolwarm",
-        "norm": Normalize(-reach, reach),
+        "cmap": colormaps["viridis"].with_extremes(over="red"),
+        "norm": Normalize(0, 1 + 1e-6),
         "linewidths": 0.6 + 6 * areas / areas.max(),
+        "linestyles": [(0, (2, 0.6)) if dashed else "solid" for dashed in buckles],
     }
-    members = (Line3DCollection if spatial else LineCollection)(list(nodes[structure.members]), array=stress, **style)
+    lines = nodes[structure.members]
+    members = (Line3DCollection if spatial else LineCollection)(list(lines), array=utilization, **style)
     axes.add_collection(members)
+    # Off the middle, where diagonals cross.
+    for (first, second), share in zip(lines, utilization) if len(lines) <= LABELED else ():
+        box = {"boxstyle": "round,pad=0.1", "color": "white", "alpha": 0.8}
+        axes.text(*(0.62 * first + 0.38 * second), f"{share:.2f}", size=7, ha="center", va="center", bbox=box)
     axes.scatter(*nodes.T, s=6, color="black", zorder=3)
     axes.scatter(*nodes[structure.held.any(1)].T, s=120, marker="^", color="tab:green", zorder=3)
     axes.set_aspect("equal")
-    figure.colorbar(members, ax=axes, label="stress (tension is positive)", pad=0.1)
+    label = "utilization: the largest share of a stress or buckling limit"
+    place: dict[str, Any] = {"pad": 0.1, "location": "right" if spatial else "bottom"}
+    figure.colorbar(members, ax=axes, label=label, extend="max", **place)
+    return figure
+
+
+def front(result: Result, objectives: Sequence[str]) -> Figure:
+    """The designs from `pareto`, by two or three of their outputs."""
+    named, spatial = result.outputs | result.x, len(objectives) == 3
+    title = f"{len(result):,} designs on the front" if result.feasible.all() else "No feasible design was found"
+    figure, axes = _figure(title, spatial)
+    axes.scatter(*(on_host(named[name]) for name in objectives), s=16)
+    axes.set(**{f"{axis}label": _text(name) for axis, name in zip("xyz", objectives)})
+    axes.grid(alpha=0.3)
     return figure
 
 
@@ -135,7 +156,7 @@ def of_result(result: Result, seen: Scatter) -> dict[str, Figure]:
     figures = {"convergence": convergence(result)} if result.history.numel() and result.history.shape[-2] > 1 else {}
     if seen.steps:
         figures["scatter"] = scatter(result, seen)
-    for kind, draw in ((Truss, truss), (Tour, tour)):
+    for kind, draw in ((Sizing, truss), (Tour, tour)):
         if isinstance(result.problem.model, kind) and not result.batched and result.objective.isfinite():
             figures[draw.__name__] = draw(result)
     return figures

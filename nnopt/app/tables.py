@@ -9,7 +9,8 @@ import numpy as np
 
 from nnopt.engine.result import Result
 from nnopt.files import replacing
-from nnopt.problem.csv_table import UNDECODED, Table
+from nnopt.problem.csv_table import Table
+from nnopt.problem.sheet import UNDECODED
 
 BLOCK = 2**15
 

@@ -38,8 +38,8 @@ from nnopt.catalog.functions import (
 from nnopt.catalog.grids import power_flow
 from nnopt.catalog.quarter_car import suspension
 from nnopt.catalog.stirred_tank import reactor, reactor_step
-from nnopt.catalog.truss_analysis import Truss
 from nnopt.catalog.truss_files import truss
+from nnopt.catalog.truss_sizing import Truss
 from nnopt.catalog.trusses import truss10, truss18, truss25, truss72, truss200
 
 __all__ = [

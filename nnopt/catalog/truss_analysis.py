@@ -1,6 +1,8 @@
 """Linear analysis of pin-jointed trusses: batched, differentiable, in two or three dimensions."""
 
-from collections import Counter
+import math
+import re
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -9,10 +11,10 @@ import torch
 from torch import Tensor
 
 from nnopt.problem.checks import Array, as_numbers, check_positive, unknown
-from nnopt.problem.definition import Problem
-from nnopt.problem.variables import Choice, Real
 
 MAX_FREEDOMS = 3_000
+# Up to this many operations in its Jacobian, the solve is written to compile; beyond, to make autograd fast.
+COMPILED_WORK = 100_000
 AXES = "xyz"
 
 
@@ -22,16 +24,18 @@ class Response(NamedTuple):
     displacement: Tensor  # (N, cases, nodes, axes)
 
 
-class Truss:
+class Analysis:
     """A truss of one material, in any consistent units.
 
     Args:
         nodes: coordinates by name; or a list, whose nodes are numbered from 0.
         members: pairs of nodes.
         supports: nodes that are pinned; or, by node, the axes that are held, such as "y" for a roller.
-        load_cases: for each case, a force vector by node.
+        load_cases: for each case, a force vector by node. A component may be a parameter: "wind", "-snow", "0.5*wind".
         modulus, density: Young's modulus, and weight per volume.
         groups: lists of members, by position, that share one area. By default each has its own.
+        self_weight: the direction of gravity, such as (0, -1); a longer one is a load factor. Half of each member's
+            weight then acts at each of its ends, in every load case.
     """
 
     def __init__(
@@ -39,10 +43,11 @@ class Truss:
         nodes: Mapping[Any, Sequence[float]] | Sequence[Sequence[float]],
         members: Sequence[Sequence[Hashable]],
         supports: Mapping[Any, str] | Sequence[Hashable],
-        load_cases: Sequence[Mapping[Any, Sequence[float]]],
+        load_cases: Sequence[Mapping[Any, Sequence[float | str]]],
         modulus: float,
         density: float,
         groups: Sequence[Sequence[int]] | None = None,
+        self_weight: Sequence[float] | None = None,
     ) -> None:
         check_positive(modulus, "modulus")
         check_positive(density, "density")
@@ -55,30 +60,31 @@ class Truss:
             not isinstance(member, list | tuple | np.ndarray) or len(member) != 2 for member in members
         ):
             raise ValueError(f"members must be pairs of nodes, got {members!r:.80}")
-        self.members = np.array([[self._node(end, "member") for end in member] for member in members])
+        self.members = np.array([[self.node(end, "member") for end in member] for member in members])
         self.held = self._held(supports)
         if (~self.held).sum() > MAX_FREEDOMS:
             raise ValueError(f"a truss may have {MAX_FREEDOMS:,} degrees of freedom, got {(~self.held).sum():,}")
-        spans = self.coordinates[self.members[:, 1]] - self.coordinates[self.members[:, 0]]
-        lengths = np.linalg.norm(spans, axis=1)
-        for member in np.flatnonzero(lengths == 0)[:1]:
+        self._ends, axes = _on_cpu(self.members.T), self.coordinates.shape[1]
+        self._geometry = self.geometry(_on_cpu(self.coordinates)[None])
+        self.lengths = self._geometry[0][0]
+        for member in np.flatnonzero(self.lengths.numpy() == 0)[:1]:
             raise ValueError(f"member {members[member]} has no length: its two nodes coincide")
-        # Strain from the displacements of a member's two ends, whose freedoms are in `_freedoms`.
-        axes = self.coordinates.shape[1]
-        self._strain = _on_cpu(np.hstack([-spans, spans]) / lengths[:, None] ** 2)
+        # Each freedom's place in the stiffness matrix; those that are held share one more.
         numbers = np.where(self.held, (~self.held).sum(), np.cumsum(~self.held).reshape(-1, axes) - 1)
         self._numbers, self._freedoms = (
             _on_cpu(numbers),
             _on_cpu(numbers[self.members].reshape(-1, 2 * axes)),
         )
-        self._free = _on_cpu(np.flatnonzero(~self.held))
-        self.modulus, self.density, self.lengths = float(modulus), float(density), _on_cpu(lengths)
+        self.free = _on_cpu(np.flatnonzero(~self.held))
+        self.modulus, self.density = float(modulus), float(density)
+        self._gravity = None if self_weight is None else self.direction(self_weight, "self_weight")
         self.group_of = _on_cpu(_group_of(groups, len(members)))
         self.group_count = int(self.group_of.max()) + 1
-        self.loads = _on_cpu(self._loads(load_cases))
+        self.named_loads = {name: _on_cpu(loads) for name, loads in self._loads(load_cases).items()}
+        self.loads = self.named_loads.pop("")
         self._check_rigid()
 
-    def _node(self, name: Hashable, what: str) -> int:
+    def node(self, name: Hashable, what: str) -> int:
         if str(name) not in self._positions:
             raise unknown(f"node in a {what}:", str(name), list(self._positions)[:40])
         return self._positions[str(name)]
@@ -89,128 +95,113 @@ class Truss:
         for node, letters in (supports if isinstance(supports, Mapping) else dict.fromkeys(supports, axes)).items():
             if not isinstance(letters, str) or not set(letters) <= set(axes):
                 raise ValueError(f"the support at node {node} must name axes among {axes!r}, got {letters!r}")
-            held[self._node(node, "support")] = [axis in letters for axis in axes]
+            held[self.node(node, "support")] = [axis in letters for axis in axes]
         return held
 
-    def _loads(self, cases: Any) -> Array:
+    def _loads(self, cases: Any) -> dict[str, Array]:
+        """For each parameter, its loads per unit; under "", those that are constant."""
         if not len(cases) or not all(isinstance(case, Mapping) for case in cases):
             raise ValueError(f"load_cases must be a list of dicts of forces by node, got {cases!r:.80}")
-        loads = np.zeros((len(cases), *self.coordinates.shape))
-        for case, forces in zip(loads, cases):
+        shape, axes = (len(cases), *self.coordinates.shape), self.coordinates.shape[1]
+        loads = defaultdict(lambda: np.zeros(shape), {"": np.zeros(shape)})
+        for case, forces in enumerate(cases):
             for node, force in zip(_once(forces, "a load case"), forces.values()):
-                vector = as_numbers(force, f"the load at node {node}")
-                if vector.shape != case.shape[1:] or not np.isfinite(vector).all():
-                    raise ValueError(
-                        f"the load at node {node} must have {case.shape[1]} finite components, got {force}"
-                    )
-                case[self._node(node, "load case")] = vector
+                what = f"the load at node {node}"
+                terms = [_term(part, what) for part in force] if np.ndim(force) == 1 else []
+                if len(terms) != axes or not all(math.isfinite(factor) for _, factor in terms):
+                    raise ValueError(f"{what} must have {axes} finite components, got {force}")
+                for axis, (name, factor) in enumerate(terms):
+                    loads[name][case, self.node(node, "load case"), axis] = factor
         return loads
 
+    def direction(self, vector: Any, what: str) -> Tensor:
+        array = as_numbers(vector, what)
+        if array.shape != self.coordinates.shape[1:] or not np.isfinite(array).all() or not array.any():
+            example = "[0, -1]" if self.coordinates.shape[1] == 2 else "[0, 0, -1]"
+            raise ValueError(f"{what} must be a direction such as {example}, got {vector!r:.80}")
+        return _on_cpu(array)
+
     def _check_rigid(self) -> None:
-        if not len(self._free):
+        if not len(self.free):
             raise ValueError("every node of the truss is held, so no member carries a load")
-        stiffnesses, modes = torch.linalg.eigh(self._stiffness(self.lengths[None] ** 2)[0])
+        stiffnesses, modes = torch.linalg.eigh(self._stiffness(self.lengths[None] ** 2, self._geometry[1])[0])
         if stiffnesses[0] < 1e-13 * stiffnesses[-1].clamp(min=1):
-            node, axis = divmod(int(self._free[modes[:, 0].abs().argmax()]), self.coordinates.shape[1])
+            node, axis = divmod(int(self.free[modes[:, 0].abs().argmax()]), self.coordinates.shape[1])
             raise ValueError(
                 f"the truss is a mechanism: node {list(self._positions)[node]} can move in {AXES[axis]} without "
                 "stretching any member. Add a member or a support"
             )
 
-    def _stiffness(self, rigidity: Tensor) -> Tensor:
-        size, strain, freedoms = (
-            len(self._free) + 1,
-            self._strain.to(rigidity),
-            self._freedoms.to(rigidity.device),
-        )
-        blocks = rigidity[:, :, None, None] * (strain[:, :, None] * strain[:, None])
+    def _stiffness(self, rigidity: Tensor, strain: Tensor) -> Tensor:
+        size, freedoms = len(self.free) + 1, self._freedoms.to(rigidity.device)
+        blocks = rigidity[:, :, None, None] * (strain[..., :, None] * strain[..., None, :])
         cells = (freedoms[:, :, None] * size + freedoms[:, None]).flatten()
         matrix = _added(rigidity.new_zeros(()).expand(len(rigidity), size * size), cells, blocks.flatten(1))
         return matrix.view(-1, size, size)[:, :-1, :-1]
 
-    def analyze(self, areas: Tensor, loads: Tensor | None = None) -> Response:
-        """For areas (N, groups), under the load cases or under `loads` (N, cases, nodes, axes).
+    def geometry(self, coordinates: Tensor) -> tuple[Tensor, Tensor]:
+        """For nodes (N, nodes, axes): each member's length, and its strain by the displacements of its two ends."""
+        first, second = (_picked(coordinates.mT, ends.to(coordinates.device)).mT for ends in self._ends)
+        squares = (spans := second - first).square().sum(-1, keepdim=True)
+        return squares[..., 0].sqrt(), torch.cat([-(along := spans / squares), along], -1)
 
-        The first and second derivatives are exact. A design that cannot stand gives NaN.
+    def analyze(self, areas: Tensor, loads: Tensor | None = None, coordinates: Tensor | None = None) -> Response:
+        """For areas (N, groups), under the load cases or under `loads` (N, cases, nodes, axes), and any self-weight.
+
+        `coordinates` (N, nodes, axes) move the nodes. The first and second derivatives are exact. A design that cannot
+        stand gives NaN.
         """
+        if loads is None and self.named_loads:
+            raise ValueError(f"the loads depend on {', '.join(self.named_loads)}: pass loads=truss.loads_at(...)")
         areas, device = areas.double(), areas.device
-        strain, freedoms, lengths = (
-            self._strain.to(device),
-            self._freedoms.to(device),
-            self.lengths.to(device),
+        lengths, strain = (
+            (part.to(device) for part in self._geometry) if coordinates is None else self.geometry(coordinates.double())
         )
-        volumes = _picked(areas, self.group_of.to(device)) * lengths
-        rigidity = self.modulus * volumes
+        freedoms, volumes = self._freedoms.to(device), _picked(areas, self.group_of.to(device)) * lengths
         forces = (self.loads.to(device).expand(len(areas), -1, -1, -1) if loads is None else loads).double()
-        forces = forces.flatten(2).index_select(2, self._free.to(device))
-        factor, failed = torch.linalg.cholesky_ex(self._stiffness(rigidity.detach()))
-        factor = factor.masked_fill_(failed[:, None, None] != 0, torch.nan)
+        if self._gravity is not None:
+            halves = (self.density / 2 * volumes).repeat(1, 2)
+            lumped = _added(
+                halves.new_zeros(len(areas), len(self.coordinates)), self._ends.flatten().to(device), halves
+            )
+            forces = forces + lumped[:, None, :, None] * self._gravity.to(device)
+        forces, rigidity = forces.flatten(2).index_select(2, self.free.to(device)), self.modulus * volumes
 
         def padded(moves: Tensor) -> Tensor:
             return torch.nn.functional.pad(moves, (0, 1))
 
         def strains(moves: Tensor) -> Tensor:
             ends = torch.unflatten(_picked(padded(moves), freedoms.flatten()), 2, freedoms.shape)
-            return (ends * strain).sum(-1)
+            return (ends * strain[:, None]).sum(-1)
 
-        moves = _solve(factor, forces.detach())
-        if rigidity.requires_grad or forces.requires_grad:
+        size = len(self.free)
+        variables = self.group_count + (0 if coordinates is None else size)
+        if areas.is_cpu and (size**3 / 3 + 2 * forces.shape[1] * size**2) * variables <= COMPILED_WORK:
+            moves = torch.cholesky_solve(forces.mT, _factor(self._stiffness(rigidity, strain))).mT
+        else:
+            factor = _factor(self._stiffness(rigidity.detach(), strain.detach()))
+            moves = _solve(factor, forces.detach())
             # Each step of iterative refinement makes one more derivative exact, and none forms dK.
-            for _ in range(2):
-                pulls = (strains(moves) * rigidity[:, None])[..., None] * strain
+            for _ in range(2 if rigidity.requires_grad or forces.requires_grad else 0):
+                pulls = (strains(moves) * rigidity[:, None])[..., None] * strain[:, None]
                 unbalanced = _added(padded(forces), freedoms.flatten(), -pulls.flatten(2))
                 moves = moves + _solve(factor, unbalanced[..., :-1])
-        displacement = (
-            padded(moves).index_select(2, self._numbers.to(device).flatten()).unflatten(2, self._numbers.shape)
+        displacement = padded(moves).index_select(2, self._numbers.to(device).flatten())
+        return Response(
+            self.density * volumes.sum(1), self.modulus * strains(moves), displacement.unflatten(2, self._numbers.shape)
         )
-        return Response(self.density * volumes.sum(1), self.modulus * strains(moves), displacement)
 
-    def __call__(self, areas: Tensor) -> dict[str, Tensor]:
-        return self.outputs(self.analyze(areas))
+    def loads_at(self, **parameters: Tensor) -> Tensor:
+        """(N, cases, nodes, axes), for the value (N,) of each name in the load cases."""
+        terms = (
+            parameters[name].view(-1, 1, 1, 1) * unit.to(parameters[name]) for name, unit in self.named_loads.items()
+        )
+        return sum(terms, self.loads.to(next(iter(parameters.values()))))
 
-    def outputs(self, response: Response) -> dict[str, Tensor]:
-        """A response as a model's outputs: stresses case by case, then the free nodes' displacements."""
-        moved = response.displacement.flatten(2).index_select(2, self._free.to(response.weight.device))
-        return {
-            "weight": response.weight,
-            "stress": response.stress.flatten(1),
-            "displacement": moved.flatten(1),
-        }
 
-    def limits(self, tension: Any, compression: Any = None, displacement: Any = None) -> dict[str, Any]:
-        """Stress limits are one magnitude or one per group; that on displacement, one or (nodes, axes)."""
-
-        def spread(value: Any, what: str, shape: tuple[int, ...], picked: Tensor) -> Array:
-            array = as_numbers(value, what)
-            if array.shape not in ((), shape, shape[-1:]) or not (array > 0).all():
-                raise ValueError(f"{what} must be positive, and one number or of shape {shape}; got {value!r:.80}")
-            return np.tile(np.broadcast_to(array, shape).flatten()[picked.numpy()], len(self.loads))
-
-        pull = spread(tension, "the stress limit", (self.group_count,), self.group_of)
-        push = pull if compression is None else spread(compression, "compression", (self.group_count,), self.group_of)
-        limits = {"stress": (-push, pull)}
-        if displacement is not None:
-            reach = spread(displacement, "the displacement limit", self.coordinates.shape, self._free)
-            limits["displacement"] = (-reach, reach)
-        return limits
-
-    def problem(
-        self,
-        stress: Any,
-        area: Sequence[float] | None = None,
-        available_areas: Sequence[float] | None = None,
-        compression: Any = None,
-        displacement: Any = None,
-    ) -> Problem:
-        """The lightest truss, with each group's area in the range `area` or among `available_areas`."""
-        if (area is None) == (available_areas is None) or (area is not None and np.shape(area)[:1] != (2,)):
-            raise ValueError("give either area=(low, high) or a list of available_areas")
-        size = self.group_count
-        areas = Choice(available_areas, size) if area is None else Real(area[0], area[1], size)
-        if (areas.table if isinstance(areas, Choice) else areas.low).min() <= 0:
-            raise ValueError(f"areas must be positive, got {area or available_areas}")
-        limits = self.limits(stress, compression, displacement)
-        return Problem(self, variables={"areas": areas}, minimize="weight", limits=limits)
+def _factor(stiffness: Tensor) -> Tensor:
+    factor, failed = torch.linalg.cholesky_ex(stiffness)
+    return factor.masked_fill(failed[:, None, None] != 0, torch.nan)
 
 
 def _added(totals: Tensor, at: Tensor, values: Tensor) -> Tensor:
@@ -223,6 +214,15 @@ def _added(totals: Tensor, at: Tensor, values: Tensor) -> Tensor:
 def _picked(values: Tensor, at: Tensor) -> Tensor:
     """Along the last axis, with a derivative that is summed as `_added` does."""
     return values.index_select(-1, at) if values.is_cpu else values[..., at]
+
+
+def _term(component: Any, what: str) -> tuple[str, float]:
+    """A parameter's name and its factor; or "" and a number."""
+    if not isinstance(component, str):
+        return "", float(as_numbers(component, what))
+    if not (match := re.fullmatch(r"([+-]?)(?:(\d*\.?\d+(?:e[+-]?\d+)?)\*)?([^\W\d]\w*)", "".join(component.split()))):
+        raise ValueError(f"{what} must hold numbers, or parameters such as wind, -snow or 0.5*wind; got {component!r}")
+    return match[3], float(match[1] + (match[2] or "1"))
 
 
 def _once(nodes: Iterable[Hashable], where: str) -> list[str]:

@@ -5,9 +5,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nnopt.catalog.truss_analysis import Truss
+from nnopt.catalog.truss_sizing import Truss
 from nnopt.problem.checks import unknown
 from nnopt.problem.definition import Problem
+
+# Under these keys, text names nodes or axes; and under these, any text that is no number names a parameter or a file.
+NAMES, MIXED = ("members", "supports", "node"), ("load_cases", "limit", "sections")
 
 
 def truss(path: str | os.PathLike[str]) -> Problem:
@@ -24,9 +27,9 @@ def truss(path: str | os.PathLike[str]) -> Problem:
         for key, argument in [*geometry.items(), *list(sizing.items())[1:]]:
             if argument.default is argument.empty and settings.get(key) is None:
                 raise ValueError(f"the key {key!r} is missing")
-        settings = {
-            key: value if key in ("members", "supports") else _numbers(value, key) for key, value in settings.items()
-        }
+        settings = {key: _numbers(value, key) for key, value in settings.items()}
+        if isinstance(table := settings.get("sections"), str):
+            settings["sections"] = Path(path).parent / table
         structure = Truss(**{key: value for key, value in settings.items() if key in geometry})
         return structure.problem(**{key: value for key, value in settings.items() if key in sizing})
     except (YAMLError, TypeError, ValueError) as error:
@@ -55,8 +58,11 @@ def _as_typed(text: str) -> Any:
 
 def _numbers(value: Any, key: str) -> Any:
     """With its values as decimal numbers. Keys are names, and stay as typed."""
+    if key in NAMES:
+        return value
     if isinstance(value, dict):
-        return {name: _numbers(item, key) for name, item in value.items()}
+        own = key == "deflections" and "node" in value
+        return {name: _numbers(item, name if own else key) for name, item in value.items()}
     if isinstance(value, list):
         return [_numbers(item, key) for item in value]
     if not isinstance(value, str):
@@ -64,4 +70,6 @@ def _numbers(value: Any, key: str) -> Any:
     try:
         return int(value) if key == "groups" else float(value.lower().replace(".inf", "inf"))
     except ValueError:
+        if key in MIXED:
+            return value
         raise ValueError(f"{key} must hold {'whole ' if key == 'groups' else ''}numbers, got {value!r}") from None

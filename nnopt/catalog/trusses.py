@@ -6,12 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from nnopt.catalog.truss_analysis import Truss
+from nnopt.catalog.truss_sizing import Truss
 from nnopt.problem.definition import Problem
-from nnopt.problem.variables import Choice, Real
 
 Member = tuple[int, int]
 
@@ -28,30 +25,18 @@ def _grouped(groups: list[list[Member]]) -> dict[str, Any]:
     }
 
 
-class _TenBar(Truss):
-    def __call__(self, areas: Tensor, load2: Tensor, load4: Tensor) -> dict[str, Tensor]:  # type: ignore[override]
-        at2, at4 = torch.zeros(2, 1, 6, 2, dtype=areas.dtype, device=areas.device)
-        at2[0, 1, 1] = at4[0, 3, 1] = -1
-        return self.outputs(self.analyze(areas, load2.view(-1, 1, 1, 1) * at2 + load4.view(-1, 1, 1, 1) * at4))
-
-
 def truss10(available_areas: Sequence[float] | None = None) -> Problem:
     """The planar ten-bar cantilever, with the loads at nodes 2 and 4 as parameters."""
-    truss = _TenBar(
+    truss = Truss(
         nodes=dict(enumerate([(720, 360), (720, 0), (360, 360), (360, 0), (0, 360), (0, 0)], 1)),
         members=_members("5-3 3-1 6-4 4-2 3-4 1-2 5-4 6-3 3-2 4-1"),
         supports=[5, 6],
-        load_cases=[{2: (0, -100), 4: (0, -100)}],
+        load_cases=[{2: (0, "-load2"), 4: (0, "-load4")}],
         modulus=1e4,
         density=0.1,
     )
-    return Problem(
-        truss,
-        variables={"areas": Real(0.1, 40, size=10) if available_areas is None else Choice(available_areas, 10)},
-        parameters=dict.fromkeys(["load2", "load4"], Real(50, 120, nominal=100)),
-        minimize="weight",
-        limits=truss.limits(25, displacement=2),
-    )
+    areas: dict[str, Any] = {"area": (0.1, 40)} if available_areas is None else {"available_areas": available_areas}
+    return truss.problem(25, displacement=2, parameters=dict.fromkeys(["load2", "load4"], (50, 120, 100)), **areas)
 
 
 def truss25() -> Problem:
@@ -144,45 +129,23 @@ def truss200() -> Problem:
 
 
 def truss18() -> Problem:
-    """Imai and Schmit's cantilever: four areas, and the places of its lower nodes 3, 5, 7 and 9.
-
-    It is statically determinate, so its forces come from equilibrium alone, and the tip's fall by virtual work.
-    """
-    modulus, density = 1e4, 0.1
-    groups = [
-        _members(g) for g in ("1-2 2-4 4-6 6-8 8-10", "1-3 3-5 5-7 7-9 9-11", "2-3 4-5 6-7 8-9", "3-4 5-6 7-8 9-10")
-    ]
-    with torch.device("cpu"):
-        group_of = torch.tensor([number for number, group in enumerate(groups) for _ in group])
-        ends = torch.nn.functional.one_hot(torch.tensor([member for group in groups for member in group]) - 1).double()
-        incidence = ends[:, 1] - ends[:, 0]  # (members, nodes)
-        fixed, moved = torch.zeros(11, 2, dtype=torch.float64), torch.eye(11, dtype=torch.float64)[:, [2, 4, 6, 8]]
-        fixed[[0, 1, 3, 5, 7, 9]] = torch.tensor([[1250.0 - 250 * i, 250] for i in range(6)], dtype=torch.float64)
-        # On the free nodes 1 to 9: the real loads, and a unit load at the tip.
-        loads = torch.zeros(9, 2, 2, dtype=torch.float64)
-        loads[[0, 1, 3, 5, 7], 1, 0], loads[0, 1, 1] = -20, -1
-
-    def model(areas: Tensor, x: Tensor, y: Tensor) -> dict[str, Tensor]:
-        spans = incidence @ (fixed + moved @ torch.stack([x, y], -1))
-        lengths, area = spans.norm(dim=-1), areas[:, group_of]
-        equilibrium = incidence.T[:9, None] * (spans / lengths[..., None]).mT[:, None]
-        forces, virtual = torch.linalg.solve(equilibrium.flatten(1, 2), loads.flatten(0, 1)[None]).unbind(-1)
-        stress = forces / area
-        return {
-            "weight": density * (area * lengths).sum(1),
-            "stress": stress,
-            "buckling": -stress * lengths.square() / (4 * modulus * area),
-            "tip": (stress * virtual * lengths).sum(1) / modulus,
-        }
-
-    return Problem(
-        model,
-        variables={
-            "areas": Real(2, 40, size=4),
-            "x": Real([775, 525, 275, 25], [1225, 975, 725, 475]),
-            "y": Real(-225, 245, size=4),
-        },
-        parameters={"max_tip": Real(5, 100, nominal=100)},
-        minimize="weight",
-        limits={"stress": (-20, 20), "buckling": (None, 1), "tip": (None, "max_tip")},
+    """Imai and Schmit's cantilever, whose members may buckle: four areas, and the places of its four lower nodes."""
+    top = {node: (1250 - 250 * place, 250) for place, node in enumerate([1, 2, 4, 6, 8, 10])}
+    lower = {node: (1000 - 250 * place, 0) for place, node in enumerate([3, 5, 7, 9, 11])}
+    groups = "1-2 2-4 4-6 6-8 8-10, 1-3 3-5 5-7 7-9 9-11, 2-3 4-5 6-7 8-9, 3-4 5-6 7-8 9-10"
+    truss = Truss(
+        nodes=dict(sorted((top | lower).items())),
+        supports=[10, 11],
+        load_cases=[dict.fromkeys([1, 2, 4, 6, 8], (0, -20))],
+        modulus=1e4,
+        density=0.1,
+        **_grouped([_members(group) for group in groups.split(",")]),
+    )
+    return truss.problem(
+        20,
+        area=(2, 40),
+        buckling=4,
+        moving={node: {"x": (x - 225, x + 225), "y": (-225, 245)} for node, (x, _) in lower.items() if node != 11},
+        deflections={"tip": {"node": 1, "direction": (0, -1), "limit": "max_tip"}},
+        parameters={"max_tip": (5, 100, 100)},
     )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from nnopt.engine.assembly import assemble, empty_result
-from nnopt.engine.batch import read_batch
+from nnopt.engine.batch import Batch, read_batch
 from nnopt.engine.driver import Job, drive
 from nnopt.engine.result import Result
 from nnopt.engine.starting import evaluate_start, probe_batch
@@ -15,7 +15,8 @@ from nnopt.model.budget import Allowance
 from nnopt.model.connection import connect
 from nnopt.problem.definition import Problem, check_problem
 from nnopt.problem.devices import as_device
-from nnopt.problem.table import by_name, index_of, is_frame
+from nnopt.problem.sheet import is_frame
+from nnopt.problem.table import by_name, index_of
 
 
 def evaluate(
@@ -29,7 +30,7 @@ def evaluate(
             if that has their columns, and else are nominal.
         seed: of a random simulator.
     """
-    began, device = time.perf_counter(), as_device(device)
+    device = as_device(device)
     check_problem(problem)
     given = by_name(parameters, problem.parameters)
     others = {
@@ -42,9 +43,15 @@ def evaluate(
     if isinstance(design, Mapping) and design.keys() < problem.variables.keys():
         missing = ", ".join(repr(name) for name in problem.variables if name not in design)
         raise ValueError(f"a design must give every variable, but lacks {missing}")
-    with connect(problem, device) as connection:
-        batch = read_batch(problem, device, given, design, seed, what="design")._replace(index=index_of(x, parameters))
-        if (probe := probe_batch(connection, problem, batch, Allowance(), searching=False)) is None:
+    batch = read_batch(problem, device, given, design, seed, what="design")._replace(index=index_of(x, parameters))
+    return check_designs(problem, batch, Allowance())
+
+
+def check_designs(problem: Problem, batch: Batch, allowance: Allowance, searched: bool = False) -> Result:
+    """The batch's starts. They are the user's own, unless they were `searched` for."""
+    began = time.perf_counter()
+    with connect(problem, batch.seeds.device) as connection:
+        if (probe := probe_batch(connection, problem, batch, allowance, searching=False)) is None:
             return empty_result(problem, batch, "evaluate")
-        answers = drive(probe.model, batch, Allowance(), Job(evaluate_start), probe)
-        return assemble(probe.model, batch, answers, "evaluate", began, searched=False)
+        answers = drive(probe.model, batch, allowance, Job(evaluate_start), probe)
+        return assemble(probe.model, batch, answers, "evaluate", began, searched=searched)

@@ -18,6 +18,7 @@ class Claims:
         self.key = torch.full((instances,), UNDEFINED, dtype=torch.float64, device=device)
         self.multipliers = self.key.new_zeros(limits, instances)
         self.blocked = torch.zeros_like(self.key, dtype=torch.bool)  # a descent ended at a least violation
+        self.exhausted = self.blocked.clone()  # every design has been evaluated
         self.climbed = self.key.new_full((size, instances), math.nan)  # the last design with no better neighbor
         self.tested: Tensor | None = None  # the last design at which the corrector made the whole test itself
 
@@ -35,6 +36,10 @@ class Claims:
 
     def note_climbs(self, instances: Tensor, x: Tensor) -> None:
         self.climbed = self.climbed.index_copy(1, instances, x)
+
+    def note_exhaustion(self, x: Tensor) -> None:
+        """Every design of every instance has been evaluated, and these are the best."""
+        self.exhausted, self.climbed = torch.ones_like(self.exhausted), x.clone()
 
     def note_tests(self, owner: Tensor, x: Tensor, incumbent: Incumbent) -> None:
         """Of these designs, only those that were kept matter."""

@@ -53,6 +53,7 @@ class Answers(NamedTuple):
     sensitivity: Later | None = None  # of a single instance that has converged
     interrupted: bool = False  # by Ctrl-C
     unrefined: Tensor | None = None  # the solver's own best feasible objective, if a refinement followed
+    proven: Tensor | None = None  # whether every design was tried
 
 
 def drive(
@@ -121,7 +122,9 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
     best = search.incumbent.copy()  # out of inference mode, so that the user may do anything with it
     status.masked_fill_(~best.defined, _why_undefined(model, whole))
     counts = whole.evaluations, whole.derivatives
-    rest = _multipliers(search), errors, sensitivity, interrupted, search.unrefined
+    # A call that failed may have hidden a better design.
+    proven = search.claims.exhausted.clone() if search.has_claims and not model.health.failures else None
+    rest = _multipliers(search), errors, sensitivity, interrupted, search.unrefined, proven
     return Answers(best, status, *counts, loop.history(), *rest)
 
 
@@ -174,4 +177,5 @@ def _joined(model: Model, chunks: list[Answers]) -> Answers:
         errors=torch.cat(errors, 1) if errors else None,
         interrupted=any(chunk.interrupted for chunk in chunks),
         unrefined=torch.cat(unrefined) if any(chunk.unrefined is not None for chunk in chunks) else None,
+        proven=torch.cat([torch.zeros_like(c.best.feasible) if c.proven is None else c.proven for c in chunks]),
     )

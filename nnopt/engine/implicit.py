@@ -46,6 +46,8 @@ def followed_codes(problem: Problem, parameters: Any, codes: Tensor) -> tuple[Te
     followed = {name: value for name, value in parameters.items() if isinstance(value, Tensor) and value.requires_grad}
     if not followed or not codes.shape[1]:
         return None
+    for name in followed.keys() & problem.spaces(codes.device)[1].tables.keys():
+        raise ValueError(f"parameter {name!r} is a Choice, so it can have no gradient; detach it")
     codes, slices = codes.clone(), problem.spaces(codes.device)[1].slices
     wanted = torch.zeros_like(codes[:, 0], dtype=torch.bool)
     for name, value in followed.items():
@@ -175,6 +177,7 @@ def _functions(search: Search, posing: Posing, x: Tensor, point: Tensor, paramet
     if posing.compiled is None:
         return search.limits.judge(_values(search, x.index_copy(0, search.space.free, point), parameters)).functions
     copy, posed, elements = posing.compiled
+    parameters = search.model.problem.spaces(search.device)[1].elements(parameters)
     free, own = torch.from_numpy(posed.free), torch.from_numpy(elements[: len(elements) - len(parameters)])
     inputs = [own.index_copy(0, free, point[: len(free)]), parameters, point[len(free) :]]
     return copy.followed_program(posed)(torch.cat(inputs))

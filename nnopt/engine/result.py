@@ -16,7 +16,6 @@ from nnopt.problem.batches import on_host
 from nnopt.problem.checks import Array
 from nnopt.problem.definition import Problem
 from nnopt.problem.space import column_names
-from nnopt.problem.variables import Choice
 
 
 @dataclass(repr=False, eq=False)
@@ -32,6 +31,7 @@ class Result:
     evaluations: Tensor
     derivatives: Tensor
     extrapolated: Tensor
+    proven: Tensor  # every design was tried, so that none is better
     standard_errors: dict[str, Tensor]  # of a random simulator's outputs
     history: Tensor  # (T, 2): evaluations, and the best feasible objective by then or NaN
     unrefined: Tensor | None  # if a refinement ran: the solver's own best feasible objective, or NaN
@@ -60,15 +60,18 @@ class Result:
 
     @property
     def labels(self) -> dict[str, Any]:
-        """The chosen parts, for each `Choice` made from a dict."""
-        x, labels = self._grounds.x, {}
-        for name, variable in self.problem.variables.items():
-            if isinstance(variable, Choice) and variable.labels:
-                rows = self.problem.spaces(x.device)[0].slices[name]
-                codes = x[rows].T.long().cpu().numpy().reshape(-1, *variable.shape)
-                chosen = np.array(variable.labels, dtype=object)[codes].tolist()
-                labels[name] = chosen if self.batched else chosen[0]
-        return labels
+        """The chosen parts, for each `Choice` made from a table."""
+        chosen = self.problem.spaces(self._grounds.x.device)[0].labels(self._grounds.x)
+        return {name: labels.tolist() if self.batched else labels.tolist()[0] for name, labels in chosen.items()}
+
+    @property
+    def governing(self) -> Any:
+        """The limit that is broken the most, or else used the most, such as "stress[3]"; for a batch, a list."""
+        limits, names = self._grounds.limits, [""] * self._grounds.x.shape[1]
+        if limits is not None and limits.count:
+            labels = np.array([*(side.label for side in limits.sides), ""], dtype=object)
+            names = labels[on_host(limits.governing(_optima(self).values))].tolist()
+        return names if self.batched else names[0]
 
     @cached_property
     def gains(self) -> dict[str, Tensor]:
@@ -111,6 +114,7 @@ class Result:
             evaluations=self.evaluations[at],
             derivatives=self.derivatives[at],
             extrapolated=self.extrapolated[at],
+            proven=self.proven[at],
             standard_errors={name: value[at] for name, value in self.standard_errors.items()},
             history=self.history[at],
             unrefined=None if self.unrefined is None else self.unrefined[at],
@@ -119,16 +123,18 @@ class Result:
         )
 
     def columns(self, extrapolated: bool = True) -> dict[str, Array]:
-        """As a table with a row for each instance: parameters, variables, outputs, `feasible` and `status`.
+        """As a table with a row for each instance: parameters, variables, outputs, `feasible`, `status`, `governing`.
 
         A vector has a column for each element, and a part goes by its label.
         """
         named: dict[str, Any] = self.parameters | self.x | self.outputs
         named |= {f"{name}_standard_error": error for name, error in self.standard_errors.items()}
-        named |= {name: np.array(chosen, dtype=object) for name, chosen in self.labels.items()}
+        for space, codes in zip(self.problem.spaces(self._grounds.x.device), self._grounds[:2]):
+            named |= {name: labels if self.batched else labels[0, ...] for name, labels in space.labels(codes).items()}
         marks: dict[str, Any] = {"extrapolated": self.extrapolated} if extrapolated else {}
         statuses = [status.name for status in self.status] if self.batched else self.status.name
         marks |= {"feasible": self.feasible, "status": np.array(statuses, dtype=str)}
+        marks |= {"governing": np.array(self.governing, dtype=object)} if self.problem.limits else {}
         named = {f"{name}_value" if name in marks else name: value for name, value in named.items()}
         count, columns = len(self) if self.batched else 1, dict[str, Array]()
         for name, value in (named | marks).items():
@@ -147,7 +153,7 @@ class Result:
 
     def fields(self) -> dict[str, Any]:
         names = [name for name in self.__dataclass_fields__ if name != "problem" and name[0] != "_"]
-        return {name: getattr(self, name) for name in [*names, "parameters", "labels"]}
+        return {name: getattr(self, name) for name in [*names, "parameters", "labels", "governing"]}
 
     def to_dict(self) -> dict[str, Any]:
         """The fields as JSON values."""
@@ -156,6 +162,11 @@ class Result:
     def __repr__(self) -> str:
         with torch.no_grad():
             return summarize(self, self._grounds)
+
+
+def codes_of(result: Result) -> Tensor:
+    """Its designs (D, N)."""
+    return result._grounds.x
 
 
 def multipliers_of(result: Result) -> Tensor | None:

@@ -46,6 +46,7 @@ class Answer(Protocol):
     status: Any
     evaluations: Tensor
     extrapolated: Tensor
+    proven: Tensor
     standard_errors: dict[str, Tensor]
     unrefined: Tensor | None
     solver: str
@@ -71,6 +72,10 @@ def summarize(result: Answer, grounds: Grounds) -> str:
         found = own[~own.isnan()]
         figure = f"a median of {found.median():.9g}, in {len(found):,} instances" if own.ndim else f"{own:.9g}"
         lines.insert(2, f"Before refinement, the solver had {figure if len(found) else 'no feasible design'}")
+    if result.proven.any():
+        count = f"All {result.problem.spaces(grounds.x.device)[0].designs:,.0f} designs were tried"
+        which = "" if result.proven.all() else f" for {int(result.proven.sum()):,} instances"
+        lines.append(f"{count}{which}, so it is proven that no design is better.")
     if result.path == "autograd" and result.obstacle:
         lines.append(f"Derivatives came from autograd, which is slower. The obstacle to compiling: {result.obstacle}")
     if result.failures:

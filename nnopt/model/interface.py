@@ -44,6 +44,7 @@ class Facts:
     may_cut: bool = False  # it may cut its gradient, and the budget left no calls to check
     smooth: bool = False  # it is known to have no kink or step
     rough: bool = False  # its values are rounded or vary a little, so that differences say nothing of its slopes
+    varies: bool = False  # it was seen to give one design two values, although it has no seed
     hopeless: bool = False  # it gave nothing but NaN
 
     def with_linear(self, jacobian: Tensor) -> Tensor:

@@ -28,7 +28,7 @@ from nnopt.prediction.proposer import Proposer
 from nnopt.prediction.storage import Saved
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
-from nnopt.problem.space import Space, column_names
+from nnopt.problem.space import column_names
 from nnopt.problem.verdict import CAUTION, VAST, surely_feasible, verdict
 
 MAX_EQUALITIES, EQUALITY_ROUNDS = 6, 3
@@ -56,6 +56,8 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise ImportError("exporting needs the ONNX extra: pip install '.[onnx]' in nnopt's folder") from error
+    for name in problem.spaces(torch.device("cpu"))[1].tables:
+        raise ValueError(f"an ONNX file takes only numbers, but {name!r} is a Choice; make its columns Real parameters")
     device, (proposer, facts, *_) = torch.device("cpu"), saved.on_host(problem)
     proposer = proposer.with_prices(None) if isinstance(proposer, Heads) else proposer
     with device, connect(problem, device) as connection:
@@ -65,7 +67,7 @@ def export(problem: Problem, saved: Saved, path: str | os.PathLike[str]) -> str:
         example = torch.lerp(domain.low, domain.high, shares).T.contiguous()
 
         def candidates(parameters: Tensor) -> tuple[Tensor, Tensor]:
-            designs = _as_values(space, proposer.proposals(space, parameters))
+            designs = space.elements(proposer.proposals(space, parameters)).T
             return designs.unflatten(0, (proposer.heads, -1)).transpose(0, 1), _extrapolated(domain, parameters)
 
         graph, obstacle = None, "a simulator"
@@ -117,7 +119,7 @@ def _verified(model: TorchModel, proposer: Proposer, typical: Tensor) -> Callabl
         )
         with _DoubleScalars():
             violation = _violation(limits, values, lowest < VAST)
-        return _as_values(space, codes), lowest < VAST, violation, _extrapolated(domain, parameters), codes, values
+        return space.elements(codes).T, lowest < VAST, violation, _extrapolated(domain, parameters), codes, values
 
     return verified
 
@@ -209,14 +211,6 @@ def _as_double(value: Any, always: bool) -> Any:
     return (
         torch.tensor(value, dtype=torch.float64) if number and (always or float(np.float32(value)) != value) else value
     )
-
-
-def _as_values(space: Space, codes: Tensor) -> Tensor:
-    """(n, D) in declaration order, with each Choice as its number or row of numbers."""
-    if not space.tables:
-        return codes.T
-    values = space.decode(codes).values()
-    return torch.cat([value.double().reshape(codes.shape[1], math.prod(value.shape[1:])) for value in values], 1)
 
 
 def _convert(function: Callable[[Tensor], tuple[Tensor, ...]], example: Tensor, outputs: list[str]) -> Any:

@@ -2,13 +2,19 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 import torch
 
 from nnopt.problem.checks import Array, as_numbers, check_positive, unknown
+from nnopt.problem.parts import Part
 from nnopt.problem.ranking import LEAST_TOLERANCE
 from nnopt.problem.simulator import Simulator
 from nnopt.problem.space import Space
@@ -55,8 +61,8 @@ class Problem:
         for name, parameter in self.parameters.items():
             if name in self.variables:
                 raise ValueError(f"the name {name!r} is used twice: as a variable and as a parameter")
-            if isinstance(parameter, Choice | Permutation):
-                raise TypeError(f"parameter {name!r} must be Real or Integer, got {parameter}")
+            if isinstance(parameter, Permutation):
+                raise TypeError(f"parameter {name!r} must be Real, Integer or Choice, got {parameter}")
             if not parameter.bounded:
                 raise ValueError(f"parameter {name!r} must have a finite range, got {parameter}")
         if minimize is not None and maximize is not None:
@@ -79,6 +85,10 @@ class Problem:
                 raise unknown("limit in tolerance:", name, self.limits)
             check_positive(value, f"the tolerance of {name!r}")
         self.arguments = _arguments(model, [*self.variables, *self.parameters])
+        kinds = self.variables | self.parameters
+        self._columns = {
+            name: kind.columns for name, kind in kinds.items() if isinstance(kind, Choice) and kind.columns
+        }
         ends = [end for pair in self.limits.values() for end in pair if isinstance(end, str)]
         self.judged_arguments = {self.objective, *self.limits, *ends} & set(self.arguments)
         self._spaces: dict[torch.device, tuple[Space, Space]] = {}
@@ -90,6 +100,11 @@ class Problem:
             with torch.inference_mode(False):
                 self._spaces[device] = Space(self.variables, device), Space(self.parameters, device)
         return self._spaces[device]
+
+    def with_parts(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The model's arguments, with each row of a table that has named columns as a `Part`."""
+        named = self._columns.keys() & arguments.keys()
+        return arguments | {name: Part(arguments[name], self._columns[name]) for name in named}
 
     def memory(self, device: torch.device) -> list[Any]:
         """Where runs keep what they have learned of the model. It is emptied if the objective or a limit changes."""
@@ -108,6 +123,54 @@ class Problem:
         problem.model = simulator
         return problem
 
+    @property
+    def replications(self) -> int:
+        """The calls that one design takes."""
+        return self.model.replications if isinstance(self.model, Simulator) else 1
+
+    @contextmanager
+    def remembering_calls(self) -> Iterator[Problem]:
+        """For the block, a copy whose solves know one another's calls to a simulator."""
+        if not isinstance(self.model, Simulator) or self.model.journal is not None:
+            yield self
+            return
+        with TemporaryDirectory() as folder:
+            yield self.run_by(replace(self.model, journal=Path(folder, "journal.sqlite"), version="this block"))
+
+    @staticmethod
+    def bound_on(name: str) -> str:
+        """The parameter that `aimed_at` adds for an output."""
+        return f"bound on {name}"
+
+    def aimed_at(self, objective: str, sign: float, bounded: Mapping[str, float] = MappingProxyType({})) -> Problem:
+        """A copy with another objective, which is minimized if its `sign` is positive.
+
+        Each `bounded` name, with a sign of the same meaning, must be no worse than a new parameter. That takes the
+        place of any limit on that side, so it must be within the limit.
+        """
+        limits: dict[str, Any] = dict(self.limits)
+        for name, side in bounded.items():
+            low, high = limits.get(name, (None, None))
+            if isinstance(end := high if side > 0 else low, str) and end not in self.parameters:
+                raise ValueError(
+                    f"the objective {name!r} is limited by {end!r}; return it under a second name too, and use that"
+                )
+            limits[name] = (low, self.bound_on(name)) if side > 0 else (self.bound_on(name), high)
+        problem = Problem(
+            self.model,
+            variables=self.variables,
+            parameters=self.parameters | {self.bound_on(name): (-1, 1) for name in bounded},
+            minimize=objective if sign > 0 else None,
+            maximize=None if sign > 0 else objective,
+            limits=limits,
+            linear=self.linear,
+            tolerance=self.tolerance,
+        )
+        # A model that takes **kwargs is not to see the new parameters.
+        problem.arguments = self.arguments
+        problem.judged_arguments &= set(self.arguments)
+        return problem
+
     def describe(self) -> dict[str, Any]:
         """What ties a saved predictor to this problem, as JSON values."""
         limits = {
@@ -116,7 +179,10 @@ class Problem:
         }
         return {
             "variables": [[name, variable.describe()] for name, variable in self.variables.items()],
-            "parameters": [[name, list(parameter.shape)] for name, parameter in self.parameters.items()],
+            "parameters": [
+                [name, kind.describe() if isinstance(kind, Choice) else list(kind.shape)]
+                for name, kind in self.parameters.items()
+            ],
             "objective": [self.objective, self.sign],
             "limits": limits,
             "linear": sorted(self.linear),

@@ -134,14 +134,17 @@ class Limits:
             if side.end is None:
                 return abs(side.constant)
             name, element = self._place(side.end)
+            if isinstance(parameter := self.problem.parameters.get(name), Choice):
+                return float(np.abs(parameter.table).min())
             variable = self.problem.variables.get(name)
             if variable is None or isinstance(variable, Choice):
-                return math.inf if name in self.problem.parameters else 0.0
+                return 0.0 if parameter is None else math.inf
             return float(max(variable.low[element], -variable.high[element], 0))
 
         self.zero_sides = np.array([least_size(side) for side in self.sides]) < self.widest_zero[:, 0].tolist()
         self._fixed_zero, self._parameter_ends = bool(self.zero_sides.any()), None
-        slices = self.problem.spaces(self.signs.device)[1].slices
+        space = self.problem.spaces(self.signs.device)[1]
+        slices = {name: rows for name, rows in space.slices.items() if name not in space.tables}
         places = [(row, *self._place(side.end)) for row, side in enumerate(self.sides) if side.end is not None]
         if pairs := [(row, slices[name].start + element) for row, name, element in places if name in slices]:
             self.zero_sides[[row for row, _ in pairs]] = True
@@ -261,6 +264,20 @@ class Limits:
         if not len(self.unjudged):
             return objective
         return objective + (0 * values.index_select(0, self.unjudged)).sum(0)
+
+    def governing(self, values: Tensor) -> Tensor:
+        """(n,): the row of the limit that each design breaks the most, or else uses the most; −1 if there is none.
+
+        Each goes by its share of the limit, or for a limit of 0, of its output's usual size. An equality that is met
+        says nothing, since it always binds.
+        """
+        found, ends = self.judge(values), self.ends(values).abs()
+        excess = self.excess(found.residuals)
+        shares = excess / torch.where(ends > 0, ends, self.typical[self.value_rows, None].clamp(min=1e-300))
+        broken = excess > self.tolerance * found.scale
+        counted = torch.where(broken.any(0), broken, ~self.equality) & found.defined
+        share, row = shares.masked_fill(~counted, -math.inf).max(0)
+        return row.masked_fill(share == -math.inf, -1)
 
     def shortfall(self, found: Evaluation) -> Tensor:
         """The sum of the excesses, each as a share of its output's size. Unlike `violation`, it is mild at 0."""

@@ -109,6 +109,33 @@ class Space:
             values[name] = value.long() if isinstance(variable, Permutation) else value
         return values
 
+    def elements(self, codes: Tensor) -> Tensor:
+        """(E, n): the numbers that the model receives for codes (D, n), with each Choice as its number or row."""
+        if not self.tables:
+            return codes
+        values = self.decode(codes).values()
+        return torch.cat([value.double().reshape(codes.shape[1], math.prod(value.shape[1:])).T for value in values])
+
+    @cached_property
+    def element_ranges(self) -> list[tuple[float, float]]:
+        ranges = list[tuple[float, float]]()
+        for variable in self.variables.values():
+            ends = variable.low, variable.high
+            if isinstance(variable, Choice):
+                ends = np.tile(variable.table.min(0), len(ends[0])), np.tile(variable.table.max(0), len(ends[0]))
+            ranges += zip(ends[0].tolist(), ends[1].tolist())
+        return ranges
+
+    def labels(self, codes: Tensor) -> dict[str, Array]:
+        """Of the parts in codes (D, n), as (n, …) by name."""
+        return {
+            name: np.array(variable.labels, dtype=object)[codes[self.slices[name]].T.long().cpu().numpy()].reshape(
+                -1, *variable.shape
+            )
+            for name, variable in self.variables.items()
+            if isinstance(variable, Choice) and variable.labels
+        }
+
     def read(self, values: Any, what: str, fill: bool = False) -> tuple[Tensor, bool]:
         """The user's dict as codes (D, n), and whether it was a batch.
 

@@ -1,14 +1,14 @@
 """Finding a problem's names among the columns of a table: a CSV file or a DataFrame."""
 
 import difflib
-import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from nnopt.problem.checks import Array
+from nnopt.problem.sheet import is_frame, read_cells
 from nnopt.problem.space import column_names
 from nnopt.problem.variables import Choice, Real
 
@@ -47,7 +47,8 @@ def match_columns(header: Sequence[str], variables: Mapping[str, Real]) -> dict[
         elif similar := [title for title in spare if _resembles(title, name)]:
             raise ValueError(
                 f"the table has no column {wanted[name][0]!r}, but has {similar[0]!r}. Rename it to "
-                f"{wanted[name][0]!r}, or to something unlike that if it means something else"
+                f"{wanted[name][0]!r}, or to something unlike that if it means something else. If its units are the "
+                f'model\'s, the command line can take it as it is: "columns.{wanted[name][0]}={similar[0]}"'
             )
     if variables and not matched:
         raise ValueError(f"the table's columns {list(header)} name none of: {', '.join(variables)}")
@@ -66,33 +67,12 @@ def _resembles(title: str, name: str) -> bool:
     )
 
 
-def read_cells(cells: Any, column: str, locate: Callable[[int], str]) -> Array:
-    """A column's cells as finite numbers. `locate` names the row at a position, for the error."""
-
-    def number(cell: Any) -> float:
-        try:
-            return float(cell)
-        except TypeError, ValueError:
-            return math.nan
-
-    numbers = np.fromiter(map(number, cells), np.float64, len(cells))
-    for position in np.flatnonzero(~np.isfinite(numbers))[:1]:
-        got = repr(cells[position]) if str(cells[position]).strip() else "an empty cell"
-        raise ValueError(f"{locate(position)}, column {column!r}: expected a number, got {got}")
-    return numbers
-
-
 def has_labels(variable: Real) -> bool:
     return isinstance(variable, Choice) and variable.labels is not None
 
 
 def read_labels(cells: Any) -> Array:
     return np.array([cell.strip() if isinstance(cell, str) else cell for cell in cells], dtype=object)
-
-
-def is_frame(values: Any) -> bool:
-    """Whether it is a DataFrame, without importing pandas."""
-    return hasattr(values, "iloc") and hasattr(values, "columns")
 
 
 def index_of(*tables: Any) -> Any:

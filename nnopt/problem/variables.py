@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from nnopt.problem.checks import Array, as_numbers, check_count, unknown
+from nnopt.problem.parts import read_parts
 
 MAX_SIZE = 1_000_000
 Size = int | Sequence[int] | None
@@ -106,12 +107,17 @@ class Permutation(Integer):
 
 
 class Choice(Integer):
-    """One of a list of numbers, or one part from a dict of label → row of numbers.
+    """One of a list of numbers, or one part from a table.
 
-    The code is the position in sorted order, so that neighboring codes are similar parts.
+    A table is a DataFrame, the path of a CSV file or a dict of dicts, whose columns the model takes by name, as in
+    `beam["area"]`; or a dict of label → row of numbers. The code is the position in sorted order, so that neighboring
+    codes are similar parts.
     """
 
-    def __init__(self, values: Any, size: Size = None) -> None:
+    def __init__(self, values: Any, size: Size = None, nominal: Any = None) -> None:
+        self.columns = None
+        if parts := read_parts(values):
+            values, self.columns = parts
         labels = list(values) if isinstance(values, Mapping) else None
         table = Real.encode(self, list(values.values()) if labels is not None else values, "a Choice's values")
         if not table.size or table.ndim not in ((1, 2) if labels else (1,)):
@@ -119,7 +125,7 @@ class Choice(Integer):
         order = np.lexsort(table.reshape(len(table), -1).T[::-1])
         self.table = table[order] if labels else np.unique(table)
         self.labels = [labels[position] for position in order] if labels else None
-        super().__init__(0, len(self.table) - 1, size)
+        super().__init__(0, len(self.table) - 1, size, nominal)
 
     def encode(self, value: Any, what: str) -> Array:
         """From labels, or from the numbers themselves. A tensor, as in a result's `x`, always holds numbers."""
@@ -153,7 +159,8 @@ class Choice(Integer):
         return np.asarray(np.argmax(matches, axis=-1), dtype=np.float64) if np.any(matches, axis=-1).all() else None
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"values": self.table.tolist()}
+        titles = {"columns": list(self.columns.titles)} if self.columns else {}
+        return super().describe() | {"values": self.table.tolist()} | titles
 
     def __repr__(self) -> str:
         return f"Choice({self.labels or self.table.tolist()}{f', size={self.size}' if self.size else ''})"

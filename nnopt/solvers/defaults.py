@@ -10,6 +10,7 @@ from nnopt.model.interface import Model
 from nnopt.native.lanes import WIDTH
 from nnopt.problem.checks import describe
 from nnopt.solvers.annealing.method import Annealing
+from nnopt.solvers.enumeration import Enumeration, can_enumerate
 from nnopt.solvers.local.method import Local
 from nnopt.solvers.protocol import Habits, Solver, run
 from nnopt.solvers.surrogate.method import Surrogate
@@ -55,6 +56,8 @@ def default_solver(model: Model, instances: float, calls: float | None = None) -
     space = model.space
     if space.permutations:
         return Annealing()
+    if calls is not None and can_enumerate(model, instances, calls):
+        return Enumeration()
     if model.calls.costly:
         return _for_costly(model, instances, calls)
     if len(space.stepped) and not len(space.free):

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from nnopt.model.compiled.elementwise import RULES, Rule, absolute, exp, log, maximum, minimum, sqrt, truth
+from nnopt.model.compiled.factoring import cholesky, cholesky_solve, triangular
 from nnopt.model.compiled.graph import ONE, SEAM, ZERO, Graph, Untraceable
 from nnopt.native import tape as op
 from nnopt.problem.checks import Array
@@ -203,6 +204,9 @@ ARRAY_RULES: dict[str, Callable[..., Any]] = {
     "mv": _by_vector,
     "addmv": _plus(_by_vector),
     "dot": lambda g, a, b: _by_vector(g, a[None], b).reshape(()),
+    "linalg_cholesky_ex": cholesky,
+    "linalg_solve_triangular": triangular,
+    "cholesky_solve": cholesky_solve,
     "linalg_cross": _cross,
     "mse_loss": _loss(lambda g, error, _: g.mul(error, error)),
     "huber_loss": _loss(_huber),

@@ -21,7 +21,6 @@ from nnopt.nlp.structure import Structure
 from nnopt.problem.checks import Array
 from nnopt.problem.limits import Limits, Side
 from nnopt.problem.space import Space
-from nnopt.problem.variables import Choice
 from nnopt.problem.verdict import terms_of
 
 # Beyond this many nodes, products of whole tensors are faster than a tape: as in a large network, or a dense Hessian.
@@ -91,17 +90,13 @@ class Posed(NamedTuple):
 
 def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, limit: int) -> Copy:
     """Equal problems share one, so that stating a problem again costs no new derivatives."""
-    elements, ranges = dict[int, int](), list[Range]()
+    elements, first = dict[int, int](), 0
     for name, variable in space.variables.items():
-        elements |= dict(enumerate(range(len(ranges), len(ranges) + len(variable.low)), space.slices[name].start))
-        if isinstance(variable, Choice):
-            ends = (np.resize(end, len(trace.named[name])) for end in (variable.table.min(0), variable.table.max(0)))
-            ranges += zip(*(end.tolist() for end in ends))
-        else:
-            ranges += zip(variable.low.tolist(), variable.high.tolist())
+        elements |= dict(enumerate(range(first, first + len(variable.low)), space.slices[name].start))
+        first += len(trace.named[name])
     # A parameter may leave its range, but seldom its sign.
-    low, high = parameter_space.low[:, 0].tolist(), parameter_space.high[:, 0].tolist()
-    signs = [(0.0 if least >= 0 else -math.inf, 0.0 if most <= 0 else math.inf) for least, most in zip(low, high)]
+    ranges = parameter_space.element_ranges
+    signs = [(0.0 if least >= 0 else -math.inf, 0.0 if most <= 0 else math.inf) for least, most in ranges]
     free, values = space.free.tolist(), tuple(node for name in limits.shapes for node in trace.named[name])
     return _copy(
         Statement(
@@ -114,7 +109,7 @@ def copy_of(trace: Trace, limits: Limits, space: Space, parameter_space: Space, 
             zero_sides=tuple(limits.zero_sides.tolist()),
             unjudged=tuple(row for row in limits.unjudged.tolist() if values[row] != UNKNOWN),
             absolute=tuple((limits.absolute[:, 0] / limits.tolerance).tolist()),
-            ranges=tuple(ranges),
+            ranges=tuple(space.element_ranges),
             signs=tuple(signs),
             real=tuple((elements[code], code) for code in space.real.tolist()),
             free=tuple(zip([elements[code] for code in free], *(part.tolist() for part in space.free_bounds))),

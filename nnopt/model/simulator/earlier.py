@@ -15,7 +15,8 @@ from nnopt.problem.checks import Array
 from nnopt.problem.csv_table import read_table
 from nnopt.problem.definition import Problem
 from nnopt.problem.limits import Limits
-from nnopt.problem.table import by_name, is_frame
+from nnopt.problem.sheet import is_frame
+from nnopt.problem.table import by_name
 from nnopt.problem.variables import Real
 
 MOST_RUNS = 100_000

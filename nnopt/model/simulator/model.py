@@ -21,8 +21,8 @@ class SimulatorModel:
         self._runs = [] if table is None or facts.hopeless else [read_runs(table, self.problem, facts.limits)]
         self._runs += [journaled(simulation.first_calls, self.problem, facts.limits)]
 
-    def note_roughness(self, rough: bool) -> None:
-        self.facts = replace(self.facts, rough=rough)
+    def note_roughness(self, rounded: bool, varies: bool) -> None:
+        self.facts = replace(self.facts, rough=rounded or varies, varies=varies)
 
     @property
     def health(self) -> Health:

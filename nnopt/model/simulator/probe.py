@@ -46,7 +46,7 @@ def probe_simulator(simulation: Simulation, survey: Survey) -> Probe:
     values = limits.stack(sample.inputs | sample.outputs)
     values = torch.nn.functional.pad(values, (len(owner) - values.shape[1], 0), value=math.nan)
     limits = calibrated(limits, values)
-    model, rough = SimulatorModel(simulation, Facts(limits)), _is_rounded(limits, values[:, 1:])
+    model, varies = SimulatorModel(simulation, Facts(limits)), False
     if survey.searching and budget.remaining >= REPEAT_FROM and not budget.late:
         at = values.isfinite().sum(0).argmax()[None]
         again = model.evaluate(request(x[:, at], owner[at], "repeat")).values
@@ -56,8 +56,8 @@ def probe_simulator(simulation: Simulation, survey: Survey) -> Probe:
                 f"the simulator gives very different values for the same design ({mismatch}). A random simulator "
                 "must take a `seed` argument and draw all its random numbers from it, as in np.random.default_rng(seed)"
             )
-        rough |= limits.first_mismatch(values[:, at], again, REPEAT_TOLERANCE) is not None
-    model.note_roughness(rough)
+        varies = limits.first_mismatch(values[:, at], again, REPEAT_TOLERANCE) is not None
+    model.note_roughness(_is_rounded(limits, values[:, 1:]), varies)
     return Probe(model, budget.evaluations, x, owner, values, seconds=time.perf_counter() - budget.began)
 
 

@@ -203,8 +203,12 @@ class Simulation:
 
     def _arguments(self, calls: list[Arguments]) -> Arguments:
         if self.simulator.vectorized:
-            return calls[0] | {name: np.array([call[name] for call in calls]) for name in self.problem.arguments}
-        return {name: np.array(value) if isinstance(value, list) else value for name, value in calls[0].items()}
+            arguments = calls[0] | {name: np.array([call[name] for call in calls]) for name in self.problem.arguments}
+        else:
+            arguments = {
+                name: np.array(value) if isinstance(value, list) else value for name, value in calls[0].items()
+            }
+        return self.problem.with_parts(arguments)
 
     def _learn_shapes(self, outcomes: list[Outcome | None]) -> None:
         """By the majority, since any one call may have gone wrong."""

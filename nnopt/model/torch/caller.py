@@ -40,9 +40,7 @@ class Caller:
 
     def elements(self, x: Tensor, parameters: Tensor) -> Array:
         """(E, n): every number that the model receives."""
-        if self.space.tables:
-            x = torch.cat([value.reshape(x.shape[1], -1).T for value in self.space.decode(x).values()])
-        return np.concatenate([x.numpy(), parameters.numpy()])
+        return np.concatenate([self.space.elements(x).numpy(), self.parameter_space.elements(parameters).numpy()])
 
     @cached_property
     def _uploads(self) -> Uploads:
@@ -72,7 +70,8 @@ class Caller:
         assert callable(problem.model)
         # What a limit names must stay as it is, whatever the model writes to its arguments.
         spared = problem.judged_arguments
-        result = problem.model(**{n: inputs[n].clone() if n in spared else inputs[n] for n in problem.arguments})
+        arguments = {name: inputs[name].clone() if name in spared else inputs[name] for name in problem.arguments}
+        result = problem.model(**problem.with_parts(arguments))
         outputs = dict(result) if isinstance(result, Mapping) else {problem.objective or "objective": result}
         if shapes is not None and outputs.keys() != shapes.keys():
             raise ValueError(f"the model's outputs must stay {list(shapes)}, got {list(outputs)}")

@@ -48,8 +48,8 @@ class Compiled:
             self._snapshot, self._machine = _snapshot_of(model, x, cases), None
             compiled = model.compiled(x, cases)
             assert compiled
-            # The kernels take no steps in discrete variables.
-            if not space.any_discrete:
+            # The kernels take no steps in discrete variables, and look up no parts.
+            if not space.any_discrete and not parameter_space.tables:
                 self._machine = machine = Machine(model, compiled.copy, compiled.posed, proposer)
                 answers = [machine.answer(parameter_space.decode(case)) for case in cases.T]
                 rows = torch.from_numpy(np.array(answers).T.copy())

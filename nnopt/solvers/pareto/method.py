@@ -1,0 +1,122 @@
+"""`pareto`: the ε-constraint method (Haimes, Lasdon and Wismer, 1971). A point of the front solves
+
+    minimize fₖ   subject to the problem's limits, and   fⱼ ≤ εⱼ  for every other objective j.
+
+Unlike a weighted sum, that reaches the parts of a front that are not convex. The ε are parameters, so the front is a
+family, and each round is one batch for each k.
+
+    1. The ends: each objective's own optimum, and then the best in the others of the designs that tie with it.
+    2. A coarse grid of ε, from several starts.
+    3. Rounds of ε where `spacing` wants points, each from the nearest design so far. One that is not met marks a gap.
+    4. Evenly spread designs that no other dominates are evaluated once more, under the user's own limits.
+
+A small discrete space is enumerated instead, which gives its exact front.
+"""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from nnopt.engine.batch import read_batch
+from nnopt.engine.result import Interrupted, Result
+from nnopt.engine.status import Status
+from nnopt.model.budget import Allowance
+from nnopt.problem.checks import check_count
+from nnopt.problem.definition import Problem, check_problem
+from nnopt.problem.devices import as_device
+from nnopt.solvers.pareto import spacing
+from nnopt.solvers.pareto.front import Front, Spent
+from nnopt.solvers.pareto.sharing import Sharing
+
+MOST_POINTS = 1000
+ROUNDS, COSTLY_ROUNDS = 3, 2
+COARSE_SHARE, FEWEST_COARSE = 1 / 5, 8  # targets in the grid, for each point wanted and at least
+# Of the budget and the time that are left, what the ends and the grid may take. The rounds share the rest.
+ENDS_SHARE, TIES_SHARE, GRID_SHARE = 0.2, 0.1, 0.35
+TIE = 1e-6  # of an objective's range: designs this near its optimum tie with it
+LOOSE = 1e3  # of an objective's size: a bound this far off holds nothing back
+
+
+def pareto(
+    problem: Problem,
+    *,
+    minimize: Sequence[str] | str = (),
+    maximize: Sequence[str] | str = (),
+    points: int = 30,
+    parameters: Any = None,
+    budget: int | None = None,
+    seconds: float | None = None,
+    seed: int = 0,
+    device: str | torch.device = "cpu",
+) -> Result:
+    """The trade-off between two or three outputs: a batch of verified designs, none of which dominates another.
+
+    They are in order of the first objective, the best first. If no design is feasible, it has the closest.
+
+    Args:
+        minimize, maximize: the objectives, which are outputs or variables. The problem's own is not added to them.
+        points: how many designs to give. A front may have fewer.
+        parameters: of one case.
+        budget: the most evaluations for the whole front.
+        seconds: a deadline for the search.
+    """
+    began, allowance, device = time.perf_counter(), Allowance.read(budget, seconds), as_device(device)
+    check_problem(problem)
+    signs = _objectives(minimize, maximize)
+    check_count(points, "points", len(signs))
+    check_count(seed, "seed", 0)
+    if points > MOST_POINTS:
+        raise ValueError(f"points must be at most {MOST_POINTS:,}, got {points:,}")
+    batch = read_batch(problem, device, parameters, None, seed)
+    if len(batch.seeds) != 1:
+        raise ValueError(f"a front is for one case, but the parameters give {len(batch.seeds)}")
+    with problem.remembering_calls() as shared:
+        front = Front(shared, signs, batch, allowance, points)
+        with suppress(Spent):
+            _trace(front, points, np.random.default_rng(seed))
+        result = front.verified(spacing.evenly(front.values, front.gaps, points) if len(front.values) else None)
+    name, sign = next(iter(signs.items()))
+    result = replace(result, problem=problem.aimed_at(name, sign), seconds=time.perf_counter() - began)
+    if front.ended is Status.STOPPED and not result.outage:
+        raise Interrupted(result)
+    return result
+
+
+def _objectives(minimize: Sequence[str] | str, maximize: Sequence[str] | str) -> dict[str, float]:
+    """Each with the sign that makes less better."""
+    lists = [[names] if isinstance(names, str) else list(names) for names in (minimize, maximize)]
+    names = [*lists[0], *lists[1]]
+    if not all(isinstance(name, str) for name in names):
+        raise TypeError(f"minimize and maximize must be names of outputs, got {names!r:.80}")
+    if len(set(names)) < len(names) or len(names) not in (2, 3):
+        raise ValueError(f"a front needs two or three different objectives in minimize and maximize, got {names}")
+    return dict.fromkeys(lists[0], 1.0) | dict.fromkeys(lists[1], -1.0)
+
+
+def _trace(front: Front, points: int, random: np.random.Generator) -> None:
+    if not front.find_ends(ENDS_SHARE):
+        return
+    # 1. Ties at the ends.
+    size, ends = len(front.signs), front.ends
+    spans = np.ptp(ends, axis=0)
+    loose = ends.max(0) + LOOSE * (spans + np.abs(ends).max(0) + 1)
+    pairs = [(own, free) for own in range(len(ends)) for free in range(size) if free != own]
+    places = np.array([np.where(np.arange(size) == own, ends[own] + TIE * spans, loose) for own, _ in pairs])
+    front.break_ties(
+        spacing.Targets(places, np.array([free for _, free in pairs])), [own for own, _ in pairs], TIES_SHARE
+    )
+    if len(front.values) < 2:  # one design is the best in every objective
+        return
+    # 2. The grid.
+    front.reach(
+        spacing.grid(front.values, max(FEWEST_COARSE, int(COARSE_SHARE * points))), Sharing(near=False), GRID_SHARE
+    )
+    # 3. The rounds.
+    for left in range(COSTLY_ROUNDS if front.costly else ROUNDS, 0, -1):
+        if len(front.values) > 1:
+            front.reach(spacing.next_targets(front.values, front.gaps, points, random), Sharing(near=True), 1 / left)
