@@ -31,15 +31,17 @@ def nsga2(problem, names, points, evaluations, seed):
 
 
 def front_row(name, make, names, size):
+    problem = make()
+
     def ours(seed):
-        return nnopt.pareto(make(), minimize=names, points=size.points, seed=seed)
+        return nnopt.pareto(problem, minimize=names, points=size.points, seed=seed)
 
     first, runs = timed(lambda: ours(0))[1], []
     for seed in range(size.seeds):
         result, seconds = timed(lambda: ours(seed))
         assert meets_limits(result).all()
         mine = np.column_stack([(result.outputs | result.x)[name] for name in names])
-        theirs, their_seconds = timed(lambda: nsga2(make(), names, size.points, size.evaluations, seed))
+        theirs, their_seconds = timed(lambda: nsga2(problem, names, size.points, size.evaluations, seed))
         both = np.vstack([mine, theirs])
         mine, theirs = ((front - both.min(0)) / np.ptp(both, axis=0) for front in (mine, theirs))
         dominated = ((theirs <= mine[:, None]).all(2) & (theirs < mine[:, None]).any(2)).any(1).sum()

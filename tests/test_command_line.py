@@ -365,3 +365,17 @@ def test_a_swept_path_stays_inside_the_sweeps_folder(run, tmp_path):
         (tmp_path / "cases" / name).write_text("load\n500\n")
     assert run("solve -m problem=ibeam input=cases/../cases/a.csv,cases/=b.csv hydra.sweep.dir=sweep")[0] == 0
     assert len(list(tmp_path.glob("sweep/*/result.json"))) == 2
+
+
+def test_a_front_is_written_as_a_table_and_a_plot(run, tmp_path):
+    assert run("pareto problem=ibeam minimize=area maximize=[h] points=5 output=front.csv hydra.run.dir=run")[0] == 0
+    assert run("pareto problem=ibeam minimize=[area,deflection] points=5 output=front.csv hydra.run.dir=run")[0] == 0
+    areas = [float(row["area"]) for row in rows_of(tmp_path / "front.csv")]
+    assert len(areas) == 5 and areas == sorted(areas) and (tmp_path / "run/front.png").exists()
+
+
+def test_a_title_with_a_unit_is_mapped_and_each_case_names_its_governing_check(run, tmp_path):
+    (tmp_path / "cases.csv").write_text("Job,Load[kN],max_area\nA,400,300\nB,400,100\n")
+    assert run("solve problem=ibeam input=cases.csv columns.load=Load[kN] output=out.csv")[0] == 3
+    first, second = rows_of(tmp_path / "out.csv")
+    assert (first["load"], first["governing"], second["feasible"]) == ("400.0", "area", "False") and second["governing"]

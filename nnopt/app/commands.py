@@ -220,7 +220,9 @@ def solve(run: Run) -> Verdict:
 
 
 def pareto(run: Run) -> Verdict:
-    goals = {key: [run[key]] if isinstance(run[key], str) else run[key] for key in ("minimize", "maximize")}
+    goals: dict[str, Any] = {
+        key: [run[key]] if isinstance(run[key], str) else run[key] for key in ("minimize", "maximize")
+    }
     settings = {key: run[key] for key in ("points", "budget", "seconds", "seed", "device")}
     work = partial(nnopt.pareto, run.problem, parameters=run.cases()[0], **goals, **settings)
     return _answer(run, run.monitor(), work, None, [*goals["minimize"], *goals["maximize"]])

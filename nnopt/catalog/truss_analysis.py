@@ -201,7 +201,7 @@ class Analysis:
 
 def _factor(stiffness: Tensor) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(stiffness)
-    return factor.masked_fill(failed[:, None, None] != 0, torch.nan)
+    return torch.masked_fill(factor, failed[:, None, None] != 0, torch.nan)
 
 
 def _added(totals: Tensor, at: Tensor, values: Tensor) -> Tensor:

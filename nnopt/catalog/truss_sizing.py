@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from nnopt.catalog.truss_analysis import AXES, Analysis
+from nnopt.problem.batches import on_host
 from nnopt.problem.checks import Array, as_numbers, check_positive, unknown
 from nnopt.problem.definition import Problem
 from nnopt.problem.variables import Choice, Real
@@ -151,17 +152,17 @@ class Sizing:
     def areas(self, design: Mapping[str, Tensor]) -> Array:
         """Of one design's members."""
         areas = design["sections"][:, self._columns.position("area")] if self._columns else design["areas"]
-        return areas.detach().cpu()[self.truss.group_of].numpy()
+        return on_host(areas[self.truss.group_of])
 
     def utilization(self, outputs: Mapping[str, Tensor]) -> tuple[Array, Array]:
         """For one design's members: the largest share of a limit in any load case, and whether that is buckling's."""
-        stress = outputs["stress"].detach().cpu().view(-1, len(self._pull)).numpy()
+        stress = on_host(outputs["stress"]).reshape(-1, len(self._pull))
         yielding = np.maximum(stress / self._pull, -stress / self._push).max(0)
-        buckling = outputs.get("buckling", 0 * outputs["stress"]).detach().cpu().view(stress.shape).numpy().max(0)
+        buckling = on_host(outputs.get("buckling", 0 * outputs["stress"])).reshape(stress.shape).max(0)
         return np.maximum(yielding, buckling), buckling > yielding
 
     def _by_member(self, value: Any, what: str) -> Array:
-        return _spread(value, what, (self.truss.group_count,))[self.truss.group_of.numpy()]
+        return _spread(value, what, (self.truss.group_count,))[self.truss.group_of.tolist()]
 
     def _in_each_case(self, values: Array) -> Array:
         return np.tile(values, len(self.truss.loads))

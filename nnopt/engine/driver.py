@@ -121,11 +121,20 @@ def _answer(loop: Loop, job: Job, probe: Probe | None) -> Answers:
         _have_vouched_for(search, fresh)
     best = search.incumbent.copy()  # out of inference mode, so that the user may do anything with it
     status.masked_fill_(~best.defined, _why_undefined(model, whole))
-    counts = whole.evaluations, whole.derivatives
-    # A call that failed may have hidden a better design.
-    proven = search.claims.exhausted.clone() if search.has_claims and not model.health.failures else None
-    rest = _multipliers(search), errors, sensitivity, interrupted, search.unrefined, proven
-    return Answers(best, status, *counts, loop.history(), *rest)
+    return Answers(
+        best,
+        status,
+        whole.evaluations,
+        whole.derivatives,
+        loop.history(),
+        _multipliers(search),
+        errors,
+        sensitivity,
+        interrupted,
+        search.unrefined,
+        # A call that failed may have hidden a better design.
+        proven=search.claims.exhausted.clone() if search.has_claims and not model.health.failures else None,
+    )
 
 
 def _multipliers(search: Search) -> Tensor:

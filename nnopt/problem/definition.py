@@ -93,6 +93,7 @@ class Problem:
         self.judged_arguments = {self.objective, *self.limits, *ends} & set(self.arguments)
         self._spaces: dict[torch.device, tuple[Space, Space]] = {}
         self._memory: tuple[Any, list[Any]] = None, []
+        self._aimed: dict[Any, list[Any]] = {}  # the memories of `aimed_at`'s copies
 
     def spaces(self, device: torch.device) -> tuple[Space, Space]:
         """The layouts of the variables and of the parameters."""
@@ -108,14 +109,16 @@ class Problem:
 
     def memory(self, device: torch.device) -> list[Any]:
         """Where runs keep what they have learned of the model. It is emptied if the objective or a limit changes."""
-        ends = [end.tobytes() if isinstance(end, np.ndarray) else end for pair in self.limits.values() for end in pair]
-        key = device, self.objective, self.sign, self.relative, self.linear, *self.absolute.items(), *self.limits, *ends
-        if key != self._memory[0]:
+        if (key := (device, *self._terms())) != self._memory[0]:
             self._memory = key, []
         return self._memory[1]
 
+    def _terms(self) -> tuple[Any, ...]:
+        ends = [end.tobytes() if isinstance(end, np.ndarray) else end for pair in self.limits.values() for end in pair]
+        return self.objective, self.sign, self.relative, self.linear, *self.absolute.items(), *self.limits, *ends
+
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_memory": (None, [])}
+        return vars(self) | {"_memory": (None, []), "_aimed": {}}
 
     def run_by(self, simulator: Simulator) -> Problem:
         """A copy whose simulator has the same function, but other settings, such as its workers."""
@@ -169,6 +172,8 @@ class Problem:
         # A model that takes **kwargs is not to see the new parameters.
         problem.arguments = self.arguments
         problem.judged_arguments &= set(self.arguments)
+        key = torch.device("cpu"), *problem._terms()
+        problem._memory = key, self._aimed.setdefault((key, *bounded), [])
         return problem
 
     def describe(self) -> dict[str, Any]:

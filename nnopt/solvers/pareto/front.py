@@ -2,8 +2,8 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,30 +11,36 @@ from torch import Tensor
 
 from nnopt.engine.batch import Batch
 from nnopt.engine.checking import check_designs
-from nnopt.engine.loop import Steps
 from nnopt.engine.result import Interrupted, Result, codes_of
-from nnopt.engine.search import Search
 from nnopt.engine.status import Status
 from nnopt.model.budget import Allowance
 from nnopt.problem.batches import on_host
 from nnopt.problem.checks import Array, unknown
 from nnopt.problem.definition import Problem
-from nnopt.solvers.defaults import default_solver
-from nnopt.solvers.enumeration import Enumeration, can_enumerate
-from nnopt.solvers.pareto.sharing import Sharing
-from nnopt.solvers.pareto.spacing import Targets, nearest, undominated, unmet
-from nnopt.solvers.protocol import Habits, Solver, run
-from nnopt.solvers.solve import search_and_refine, solve
+from nnopt.solvers.pareto.sharing import End, Sharing
+from nnopt.solvers.pareto.spacing import Targets, nearest, undominated, unmet, worthwhile
+from nnopt.solvers.protocol import Solver
+from nnopt.solvers.solve import solve
 
 CHECKING_CALLS, CHECKING_SHARE = 2, 1 / 4  # kept for the last check of each point, and of the budget at most
+FEWEST_CALLS = 12  # for a target, or two for each variable
+EVEN_ENOUGH = 0.15  # of the points' spacing
 
 
 class Spent(Exception):
     """The time is gone, or the run was stopped."""
 
 
+class Points(NamedTuple):
+    values: Array  # (n, objectives), signed so that less is better
+    x: Tensor  # (D, n)
+
+    def among(self, rows: Array) -> Points:
+        return Points(self.values[rows], self.x[:, rows])
+
+
 class Front:
-    """`values` (n, objectives) are signed so that less is better, and `x` (D, n) are their designs."""
+    """Its `values` and `x` are as in `Points`, in order of the first objective."""
 
     def __init__(
         self, problem: Problem, signs: dict[str, float], case: Batch, allowance: Allowance, points: int
@@ -48,7 +54,7 @@ class Front:
         ]
         self.values, self.x = np.empty((0, len(signs))), self._space.nominal[:, :0]
         self.gaps = Targets(self.values, np.empty(0, np.int64))
-        self.costly, self.ended, self._proven = False, Status.FINISHED, False
+        self.ended, self._proven = Status.FINISHED, False
         self._replications, self._points = problem.replications, points
         self._results: list[Result] = []
 
@@ -61,49 +67,64 @@ class Front:
         kept = min(CHECKING_CALLS * self._points * self._replications, CHECKING_SHARE * self._allowance.calls)
         return self._calls_left - max(kept, self._replications)
 
-    def find_ends(self, share: float) -> bool:
-        """Sets `ends`, each objective's own optimum. Tells whether there is more to find."""
-        found = []
+    def affordable(self, count: int, share: float) -> int:
+        """Of this many targets, with a share of the budget. A few that are solved are worth more than many begun."""
+        each = self._replications * max(FEWEST_CALLS, 2 * self._space.size)
+        if (most := share * self._calls_to_search / each) < count:
+            self.ended = Status.BUDGET
+        return int(min(count, most))
+
+    def find_ends(self, share: float) -> Points | None:
+        """Each objective's own optimum; or None if there is no more to find."""
+        found = list[Result]()
         for number, problem in enumerate(self._alone):
-            solver = _First(self, share / len(self._alone)) if not number else None
-            result = self._solve(problem, solver, {}, None, 1, share / (len(self._alone) - number) if number else 1)
-            if self._proven or result is None or not result.feasible.all():
-                return False
+            # The first is offered all that there is, in case that pays for every design.
+            own = share / (len(self._alone) - number)
+            solver, offered = (End(), own) if number else (End(own, self._keep), 1)
+            result = self._solve(problem, solver, {}, found[0].x if found else None, 1, offered)
+            if result is None or self._proven or not result.feasible.all():
+                return None
             found.append(result)
-        self.ends = np.vstack([self._values(result.outputs | result.x) for result in found])
-        self._end_designs = torch.cat([codes_of(result) for result in found], 1)
-        return True
+        values = np.vstack([self._values(result.outputs | result.x) for result in found])
+        return Points(values, torch.cat([codes_of(result) for result in found], 1))
 
-    def break_ties(self, targets: Targets, ends: list[int], share: float) -> None:
-        """From these ends. What is found takes their place, since an end may be needlessly bad in the others."""
-        found = self._solve_for(targets, self._end_designs[:, ends], Sharing(near=True), share)
-        if sum(int(result.feasible.sum()) for result in found) == len(ends):
-            self.values, self.x = self.values[:0], self.x[:, :0]
-            for result in found:
-                self._add_result(result)
+    def restart_from(self, ends: Points) -> None:
+        """Forgets the first ends, which may be needlessly bad in the other objectives."""
+        self.values, self.x = self.values[:0], self.x[:, :0]
+        self._add(ends)
 
-    def reach(self, targets: Targets, solver: Solver, share: float) -> None:
-        """Solves for those of the targets that the front has no point at."""
-        targets = targets.among(unmet(targets, self.values))
-        starts = self.x[:, nearest(targets.places, self.values)]
-        if sum(map(len, self._solve_for(targets, starts, solver, share))) == len(targets.free):
-            gaps = targets.among(unmet(targets, self.values))
-            self.gaps = Targets(*(np.concatenate(pair) for pair in zip(self.gaps, gaps)))
+    def reach(self, targets: Targets, solver: Sharing, share: float) -> Targets:
+        """Solves for those of the targets that the front has no point near. Gives the ones that it tried in vain."""
+        targets, solves = self._unmet(targets), len(self._results)
+        starts = Points(self.values, self.x).among(nearest(targets, self.values, beyond=solver.near))
+        self.improve(starts, targets, solver, share)
+        paid_for = sum(map(len, self._results[solves:])) == len(targets.free)
+        return self._unmet(targets) if paid_for else targets.among(targets.free[:0])
 
-    def _solve_for(self, targets: Targets, starts: Tensor, solver: Solver, share: float) -> list[Result]:
-        found, left = [], len(targets.free)
+    def note_gaps(self, targets: Targets) -> None:
+        self.gaps = Targets(*(np.concatenate(pair) for pair in zip(self.gaps, targets)))
+
+    def _unmet(self, targets: Targets) -> Targets:
+        return targets.among(unmet(targets, self.values, EVEN_ENOUGH / self._points))
+
+    @property
+    def has_derivatives(self) -> bool:
+        return self._results[0].path != "calls"
+
+    def improve(self, starts: Points, targets: Targets, solver: Solver, share: float) -> Points:
+        """From a start for each target. Gives what each has reached, or the start if that is nothing feasible."""
+        values, x, done = starts.values.copy(), starts.x.clone(), 0.0
         for free, problem in enumerate(self._bounded):
             if not len(rows := np.flatnonzero(targets.free == free)):
                 continue
             others = [(axis, name, sign) for axis, (name, sign) in enumerate(self.signs.items()) if axis != free]
             bounds = {Problem.bound_on(name): sign * targets.places[rows, axis] for axis, name, sign in others}
-            start, own = self._space.decode(starts[:, rows]), share * len(rows) / len(targets.free)
-            # Shares are of what is left, which the earlier batches have lessened.
-            own /= 1 - share * (1 - left / len(targets.free))
-            if (result := self._solve(problem, solver, bounds, start, len(rows), own)) is not None:
-                found.append(result)
-            left -= len(rows)
-        return found
+            own, start = share * len(rows) / len(targets.free), self._space.decode(x[:, rows])
+            if (result := self._solve(problem, solver, bounds, start, len(rows), own / (1 - done))) is not None:
+                reached, rows = result[result.feasible], rows[on_host(result.feasible)]
+                values[rows], x[:, rows] = self._values(reached.outputs | reached.x), codes_of(reached)
+            done += own
+        return Points(values, x)
 
     def _solve(
         self, problem: Problem, solver: Solver | None, bounds: dict[str, Array], start: Any, rows: int, share: float
@@ -127,13 +148,13 @@ class Front:
         except Interrupted as interruption:
             result, stopped = interruption.best, True
         self._results.append(result)
-        self._add_result(result)
+        self._keep(result.outputs | result.x, codes_of(result), result.feasible)
         if stopped or result.outage:
             self.ended = Status.STOPPED
             raise Spent
         for status in {Status.BUDGET, Status.DEADLINE} & set(result.status):
             self.ended = status
-        self._proven = self._proven and bool(result.proven.all())
+        self._proven = bool(result.proven.all())
         return result
 
     def _values(self, named: dict[str, Tensor]) -> Array:
@@ -146,39 +167,26 @@ class Front:
                 )
         return np.column_stack([sign * on_host(named[name]).ravel() for name, sign in self.signs.items()])
 
-    def _add_result(self, result: Result) -> None:
-        self.add(result.outputs | result.x, codes_of(result), result.feasible)
+    def _keep(self, named: dict[str, Tensor], x: Tensor, feasible: Tensor) -> None:
+        self._add(Points(self._values(named), x).among(on_host(feasible)))
 
-    def add(self, named: dict[str, Tensor], x: Tensor, feasible: Tensor) -> None:
-        values = np.vstack([self.values, self._values(named)[on_host(feasible)]])
-        kept = undominated(values)
-        self.values, self.x = values[kept], torch.cat([self.x, x[:, feasible]], 1)[:, kept]
-
-    def begin(self, search: Search, share: float) -> Steps[None]:
-        """The first search, which is the first to know what the model is like."""
-        self.costly, budget = search.costly, search.budget
-        if can_enumerate(search.model, 1, budget.calls):
-
-            def keep(x: Tensor) -> None:
-                if found := search.referee.latest:
-                    self.add(search.limits.unstack(found.values) | search.space.decode(x), x, found.feasible)
-
-            self._proven = True
-            yield from run(Enumeration(keep), search)
-            return
-        calls, deadline = budget.until(share)
-        with search.within(budget.stage(budget.used + calls, deadline)):
-            yield from search_and_refine(search, default_solver(search.model, 1, calls), refine=True)
+    def _add(self, points: Points) -> None:
+        both = Points(np.vstack([self.values, points.values]), torch.cat([self.x, points.x], 1))
+        both = both.among(undominated(both.values))
+        self.values, self.x = (
+            both.among(worthwhile(both.values)) if len(self._space.free) and len(both.values) else both
+        )
 
     def verified(self, chosen: Array | None) -> Result:
         """These of its designs, as the model and the user's own limits judge them; or the closest to being feasible."""
-        x = codes_of(self._results[0]) if chosen is None else self.x[:, chosen]
-        affordable = max(1, self._calls_left / self._replications)
+        if chosen is None or (affordable := self._calls_left / self._replications) < 1:
+            return replace(self._results[0], **self._totals(self._results[0]))
+        x = self.x[:, chosen]
         if x.shape[1] > affordable:
             x = x[:, np.linspace(0, x.shape[1] - 1, int(affordable)).round().astype(np.int64)]
         count, case = x.shape[1], self._case
         batch = Batch(case.parameters.expand(-1, count), x, case.seeds.expand(count))
-        calls = self._calls_left if math.isinf(self._calls_left) else max(self._replications, self._calls_left // count)
+        calls = self._calls_left if math.isinf(self._calls_left) else self._calls_left // count
         self._results.append(result := check_designs(self._alone[0], batch, Allowance(calls), searched=True))
         if result.feasible.any():
             result = result[result.feasible]
@@ -202,14 +210,3 @@ class Front:
         totals |= {name: getattr(results[0], name) for name in ("path", "obstacle", "replays")}
         status = np.where(result.status == Status.UNDEFINED, result.status, np.array([self.ended], dtype=object))
         return totals | {"status": status, "proven": torch.full_like(result.feasible, self._proven), "solver": "pareto"}
-
-
-@dataclass(frozen=True)
-class _First:
-    front: Front
-    share: float
-
-    habits: ClassVar[Habits] = Habits(ends=True, refines=True, autograd=False)
-
-    def search(self, search: Search) -> Steps[None]:
-        yield from self.front.begin(search, self.share)

@@ -13,6 +13,7 @@ family, and each round is one batch for each k.
 A small discrete space is enumerated instead, which gives its exact front.
 """
 
+import itertools
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,11 +31,11 @@ from nnopt.problem.checks import check_count
 from nnopt.problem.definition import Problem, check_problem
 from nnopt.problem.devices import as_device
 from nnopt.solvers.pareto import spacing
-from nnopt.solvers.pareto.front import Front, Spent
+from nnopt.solvers.pareto.front import Front, Points, Spent
 from nnopt.solvers.pareto.sharing import Sharing
 
 MOST_POINTS = 1000
-ROUNDS, COSTLY_ROUNDS = 3, 2
+ROUNDS = 3
 COARSE_SHARE, FEWEST_COARSE = 1 / 5, 8  # targets in the grid, for each point wanted and at least
 # Of the budget and the time that are left, what the ends and the grid may take. The rounds share the rest.
 ENDS_SHARE, TIES_SHARE, GRID_SHARE = 0.2, 0.1, 0.35
@@ -99,24 +100,33 @@ def _objectives(minimize: Sequence[str] | str, maximize: Sequence[str] | str) ->
 
 
 def _trace(front: Front, points: int, random: np.random.Generator) -> None:
-    if not front.find_ends(ENDS_SHARE):
+    # 1. The ends, for each order of the objectives.
+    if (ends := front.find_ends(ENDS_SHARE)) is None:
         return
-    # 1. Ties at the ends.
-    size, ends = len(front.signs), front.ends
-    spans = np.ptp(ends, axis=0)
-    loose = ends.max(0) + LOOSE * (spans + np.abs(ends).max(0) + 1)
-    pairs = [(own, free) for own in range(len(ends)) for free in range(size) if free != own]
-    places = np.array([np.where(np.arange(size) == own, ends[own] + TIE * spans, loose) for own, _ in pairs])
-    front.break_ties(
-        spacing.Targets(places, np.array([free for _, free in pairs])), [own for own, _ in pairs], TIES_SHARE
-    )
+    orders = np.array(list(itertools.permutations(range(len(front.signs)))))
+    spans, ends = np.ptp(ends.values, axis=0), ends.among(orders[:, 0])
+    loose = ends.values.max(0) + LOOSE * (spans + np.abs(ends.values).max(0) + 1)
+    for turn in range(1, len(front.signs)):
+        places = np.where(orders.argsort(1) < turn, ends.values + TIE * spans, loose)
+        ends = front.improve(ends, spacing.Targets(places, orders[:, turn]), Sharing(near=True), TIES_SHARE)
+    front.restart_from(ends)
     if len(front.values) < 2:  # one design is the best in every objective
         return
     # 2. The grid.
-    front.reach(
-        spacing.grid(front.values, max(FEWEST_COARSE, int(COARSE_SHARE * points))), Sharing(near=False), GRID_SHARE
-    )
+    count = front.affordable(max(FEWEST_COARSE, int(COARSE_SHARE * points)), GRID_SHARE)
+    front.reach(spacing.grid(front.values, count), Sharing(near=False), GRID_SHARE)
     # 3. The rounds.
-    for left in range(COSTLY_ROUNDS if front.costly else ROUNDS, 0, -1):
-        if len(front.values) > 1:
-            front.reach(spacing.next_targets(front.values, front.gaps, points, random), Sharing(near=True), 1 / left)
+    for left in range(ROUNDS, 0, -1):
+        if len(front.values) > 1 and (count := front.affordable(points, 1 / left)) > 2:
+            targets = spacing.next_targets(front.values, front.gaps, count, random)
+            missed = front.reach(targets, Sharing(near=True), 1 / left)
+            # What looks like a gap may hold a piece of the front that more starts can find.
+            if front.has_derivatives and left > 1:
+                missed = front.reach(missed, Sharing(near=False), 1 / left)
+            front.note_gaps(missed)
+    if len(front.signs) == 3:
+        # On a surface's rim one objective is at its best, so that designs tie as they do at the ends.
+        places = spacing.scaled(front.values, front.values)
+        rim = Points(front.values, front.x).among(on_rim := places.min(1) < spacing.NO_GAIN)
+        targets = spacing.Targets(rim.values + TIE * np.ptp(front.values, axis=0), places[on_rim].argmax(1))
+        front.improve(rim, targets, Sharing(near=True), 1)

@@ -3,13 +3,17 @@
 Distances are measured with each objective scaled by its range over the front.
 """
 
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
 
 from nnopt.problem.checks import Array
 
-SAME = 1e-7  # of an objective's range
+SAME, ROUNDING = 1e-7, 1e-4  # of an objective's range: for two points, and for a point and its target
+NO_GAIN = 1e-5  # the same, for what one point has over another
+RIM = 1e-3  # the same, for the tightest bound on a surface
+BLOCK = 128  # rows that are compared at once
 CANDIDATES = 20  # on a surface, for each target
 
 
@@ -25,11 +29,27 @@ class Targets(NamedTuple):
 
 def undominated(values: Array) -> Array:
     """The positions of the rows (n, objectives) that no other dominates, by the first objective. Of equals, one."""
-    left, kept = np.lexsort(values.T[::-1]), []
-    while len(left):
-        kept.append(left[0])
-        left = left[(values[left] < values[left[0]]).any(1)]
-    return np.array(kept, dtype=np.int64)
+    return _sifted(values, np.lexsort(values.T[::-1]), 0)
+
+
+def worthwhile(front: Array) -> Array:
+    """The positions of the points that gain more than next to nothing over each better-balanced one."""
+    places = scaled(front, front)
+    return np.sort(_sifted(places, places.sum(1).argsort(), NO_GAIN))
+
+
+def _sifted(values: Array, order: Array, margin: float) -> Array:
+    """Each row rules out the later ones that are in no objective better than it by the margin."""
+    kept = [order[:0]]
+    while len(order):
+        block, order = order[:BLOCK], order[BLOCK:]
+        kept.append(block := block[~np.tril(_ruled_out(values[block], values[block], margin), -1).any(1)])
+        order = order[~_ruled_out(values[order], values[block], margin).any(1)]
+    return np.concatenate(kept)
+
+
+def _ruled_out(rows: Array, by: Array, margin: float) -> Array:
+    return reduce(np.logical_and, (own[:, None] >= theirs - margin for own, theirs in zip(rows.T, by.T)))  # type: ignore[no-any-return]
 
 
 def scaled(places: Array, front: Array) -> Array:
@@ -37,24 +57,32 @@ def scaled(places: Array, front: Array) -> Array:
     return (places - front.min(0)) / np.where(spans > 0, spans, 1)  # type: ignore[no-any-return]
 
 
-def nearest(places: Array, front: Array) -> Array:
-    return np.square(scaled(places, front)[:, None] - scaled(front, front)).sum(2).argmin(1)  # type: ignore[no-any-return]
+def nearest(targets: Targets, front: Array, beyond: bool) -> Array:
+    """For each, the nearest point within its bounds, or `beyond` them and so better in the free objective.
+
+    A descent from beyond finds what is new, but may not get back within the bounds. One from within may stay put.
+    """
+    offsets = scaled(front, front) - scaled(targets.places, front)[:, None]
+    other_side = (offsets[np.arange(len(offsets)), :, targets.free] < 0) != beyond
+    return (np.square(offsets).sum(2) + front.shape[1] * other_side).argmin(1)  # type: ignore[no-any-return]
 
 
 def grid(front: Array, count: int) -> Targets:
     """About `count`, over the ranges of the front's ends, before anything is known of its shape."""
     size = front.shape[1]
     levels = max(1, round((count / size) ** (1 / (size - 1))))
-    shares = np.stack(np.meshgrid(*[np.arange(1, levels + 1) / (levels + 1)] * (size - 1)), -1).reshape(-1, size - 1)
+    # A curve's ends are known, but a surface's rim is not.
+    line = np.linspace(0, 1, levels + 2)[1:-1] if size == 2 else np.linspace(RIM, 1, levels + 1)
+    shares = np.stack(np.meshgrid(*[line] * (size - 1)), -1).reshape(-1, size - 1)
     places = np.vstack([np.insert(shares, free, 0.5, axis=1) for free in range(size)])
     return Targets(front.min(0) + np.ptp(front, axis=0) * places, np.arange(size).repeat(len(shares)))
 
 
-def unmet(targets: Targets, front: Array) -> Array:
-    """Whether the front has no point at each target's bounds, which shows a gap in it."""
+def unmet(targets: Targets, front: Array, within: float = ROUNDING) -> Array:
+    """Whether the front has no point at each target's bounds. After a solve for it, that shows a gap."""
     misses = np.abs(scaled(targets.places, front)[:, None] - scaled(front, front))
     misses[np.arange(len(misses)), :, targets.free] = 0
-    return misses.max(2).min(1) > 1e3 * SAME  # type: ignore[no-any-return]
+    return misses.max(2).min(1) > within  # type: ignore[no-any-return]
 
 
 def next_targets(front: Array, gaps: Targets, count: int, random: np.random.Generator) -> Targets:
@@ -62,7 +90,7 @@ def next_targets(front: Array, gaps: Targets, count: int, random: np.random.Gene
     if front.shape[1] == 3:
         return _on_surface(front, gaps, count, random)
     first, last, along = _open_stretches(front, gaps)
-    positions = np.linspace(0, along[-1], count)[1:-1]
+    positions = _even_positions(front, first, last, along, count)
     stretch = np.searchsorted(along, positions).clip(1, len(first)) - 1
     shares = (positions - along[stretch]) / np.diff(along)[stretch].clip(1e-300)
     # The objective that changes more along a stretch is the one to bound.
@@ -74,8 +102,9 @@ def evenly(front: Array, gaps: Targets, count: int) -> Array:
     """The positions of at most `count` distinct points, with the best in each objective among them."""
     chosen = front.argmin(0)
     if front.shape[1] == 2 and len(front) > count:
-        along = _open_stretches(front, gaps)[2]
-        chosen = np.append(chosen, np.abs(np.linspace(0, along[-1], count)[1:-1, None] - along).argmin(1))
+        first, last, along = _open_stretches(front, gaps)
+        positions = _even_positions(front, first, last, along, count)
+        chosen = np.append(chosen, np.abs(positions[:, None] - along).argmin(1))
     places, chosen = scaled(front, front), np.unique(chosen)
     return np.sort(np.append(chosen, _farthest(places, places[chosen], count - len(chosen))))
 
@@ -92,6 +121,17 @@ def _open_stretches(front: Array, gaps: Targets) -> tuple[Array, Array, Array]:
         corner[:, axis] = np.maximum(corner[:, axis], np.where(inside, bounds, -np.inf).max(1, initial=-np.inf))
     lengths = np.linalg.norm(scaled(last, front) - scaled(first, front), axis=1)
     return first, last, np.append(0, lengths.cumsum())
+
+
+def _even_positions(front: Array, first: Array, last: Array, along: Array, count: int) -> Array:
+    """Along a curve, without its two ends. Where a piece of it ends at a wide gap, the nearest one is moved there."""
+    spacing, places = max(along[-1], SAME) / (count - 1), scaled(front, front)
+    before_gap = scaled(first, front)[:, 0] - places[:-1, 0] > spacing
+    after_gap = scaled(last, front)[:, 1] - places[1:, 1] > spacing
+    corners = along[np.append(before_gap, False) | np.append(False, after_gap)]
+    pinned = dict(zip((corners / spacing).round().tolist(), corners.tolist())) | {0: 0, count - 1: along[-1]}
+    slots = sorted(pinned)
+    return np.interp(np.arange(1, count - 1), slots, [pinned[slot] for slot in slots])
 
 
 def _on_surface(front: Array, gaps: Targets, count: int, random: np.random.Generator) -> Targets:
