@@ -5,8 +5,9 @@ import math
 import numpy as np
 
 import nnopt
-from experiments import peers
+from experiments import fields, peers
 from experiments.common import duration, experiment, timed, times
+from experiments.races import grids
 from experiments.references import as_table, gap, quadratic_optimum, sample, wave_optimum
 from nnopt import catalog
 
@@ -31,7 +32,7 @@ def instances(name, problem, size):
         parameters = (
             {"prices": catalog.battery_prices(size.rows // 10, seed=1)}
             if name == "battery"
-            else sample(problem, size.rows)
+            else sample(problem, size.rows // (10 if name == "truss10" else 1))  # whose references are slow
         )
     if name in EXACT:
         return parameters, EXACT[name](**parameters), math.nan
@@ -67,6 +68,28 @@ def against_solving(predictor, parameters):
         )
         for title, solver in solvers.items()
     }
+
+
+def other_families(size, folder):
+    """The rest of the catalog, and two families that no training was tuned on. Our default solver is the reference."""
+    problems = {name: getattr(catalog, name)() for name in ("tvp_parabola", "suspension", "truss18")}
+    problems |= {f"power flow, {n} buses": catalog.power_flow(path) for n, path in grids(folder).items() if n == 14}
+    problems |= {"radio (untuned)": fields.radio(), "portfolio (untuned)": fields.portfolio()}
+    for name, problem in list(problems.items())[: size.others]:
+        predictor, training = timed(lambda: nnopt.train(problem, nnopt.MultiHead(**size.training)))
+        parameters = sample(problem, size.rows // (10 if callable(problem.model) else 500))
+        best = nnopt.solve(problem, parameters=parameters)
+        parameters = {key: value[best.feasible.numpy()] for key, value in parameters.items()}
+        optima, floor = best.objective[best.feasible], 1 if name.startswith("tvp") else None
+        raw, refined = (gap(predictor.predict(parameters, refine=refine), optima, floor) for refine in (False, True))
+        yield {
+            "family": name,
+            "cases": len(optima),
+            "training": duration(training),
+            "feasible": f"{np.isfinite(raw).mean():.2%}",
+            "mean gap": f"{raw[np.isfinite(raw)].mean():.1e}",
+            "refined, missed": f"{np.mean(refined > 1e-6):.2%}",
+        } | against_solving(predictor, parameters)
 
 
 @experiment("predictors")
@@ -110,6 +133,7 @@ def main(config, size, report):
             results = control(problem, parameters, count, refine)
             rows.append(row(f"{count} fixed starts", refine, results, sum(result.seconds for result in results)))
     report.table("predictors", rows)
+    report.table("other_families", list(other_families(size, config.grids)))
 
 
 if __name__ == "__main__":

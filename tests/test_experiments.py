@@ -13,7 +13,7 @@ TABLES = {
     "bbob": 1,
     "decisions": 2,
     "tvp": 6,
-    "predictors": 1,
+    "predictors": 2,
     "simulators": 9,
     "tours": 1,
     "cec2006": 1,

@@ -67,7 +67,7 @@ def test_gradients_agree_with_solving_again(name):
 
     # A short step meets the solver's last digits, and a long one the curvature.
     errors = torch.stack([(again(size) - again(-size)) / (2 * size) - changes.sum(1) for size in (1, 20)]).abs().amin(0)
-    assert len(solvable) >= 10 and (result.path == "autograd") == (name in ("autograd", "truss"))
+    assert len(solvable) >= 10 and (result.path == "autograd") == (name == "autograd")
     assert (errors <= 1e-4 * changes.abs().sum(1)).all()
 
 

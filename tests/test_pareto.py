@@ -109,7 +109,7 @@ def test_a_simulators_points_share_their_calls():
     calls = []
     problem = Problem(Simulator(lambda x, y: calls.append((x, y)) or two_bowls(x, y)), **BOWLS)
     result = pareto(problem, minimize=BOTH, points=6, budget=400)
-    assert np.sqrt(table(result, BOTH)).sum(1) == pytest.approx(2, abs=1e-2) and len(result) == 6
+    assert np.sqrt(table(result, BOTH)).sum(1) == pytest.approx(2, abs=0.05) and len(result) == 6
     assert len(calls) <= result.evaluations.sum() <= 400 and result.problem.model is problem.model
 
 

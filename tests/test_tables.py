@@ -105,6 +105,7 @@ def test_vectors_and_extra_columns_pass_through_as_text(tmp_path):
         "total",
         "feasible",
         "status",
+        "governing",
     ]
     assert [first[key] for key in ("id", "note", "input_a", "q[1]", "feasible", "status")] == [
         "007",
