@@ -25,6 +25,8 @@ def written(tmp_path, text, encoding="utf-8"):
     [
         (CLEAN, "utf-8-sig"),
         (CLEAN.replace(",", ";").replace(".", ",").replace("\n", "\r\n"), "cp1252"),
+        (CLEAN.replace("IPE ", "IPE\xa0"), "utf-8"),
+        ("Area [cm²],Section,I (cm4)\n28.5,IPE 200,1943\n10.3,IPE 100,171.5\n", "utf-8"),
         ("Our sections\n\n" + CLEAN.replace("\n", ",,\n") + ",,,\n", "utf-8"),
         ("".join(f",{line}\n" for line in CLEAN.splitlines()), "utf-8"),
     ],
@@ -49,6 +51,11 @@ def test_files_as_people_save_them(tmp_path, text, encoding):
 def test_doubtful_files_are_refused(tmp_path, text, message):
     with pytest.raises(ValueError, match=message):
         Choice(written(tmp_path, text))
+
+
+def test_a_table_of_numbers_alone_is_labeled_by_its_first_column(tmp_path):
+    bars = Choice(written(tmp_path, "diameter,area\n12,113\n10,78.5\n"))
+    assert solve(Problem(lambda bar: bar.diameter + bar.area, variables={"bar": bars})).labels == {"bar": "10"}
 
 
 def test_a_faulty_column_matters_only_if_it_is_used(tmp_path):

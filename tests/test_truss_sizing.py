@@ -85,6 +85,7 @@ def test_cholesky_solves_compile(upper):
 @pytest.mark.parametrize(
     ("added", "message"),
     [
+        ("buckling:", "buckling must hold numbers"),
         ("buckling: -1", "buckling must be positive"),
         ("buckling_safety: 2", "needs buckling"),
         ("self_weight: true", "self_weight must hold numbers"),

@@ -43,7 +43,12 @@ def _as_typed(text: str) -> Any:
     class Loader(yaml.SafeLoader):  # type: ignore[misc]
         def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
             tag = super().resolve(kind, value, implicit)
-            return tag if kind is not yaml.ScalarNode or tag.endswith((":null", ":merge")) else self.DEFAULT_SCALAR_TAG
+            # An empty value stays text, so that a check whose number was forgotten is not dropped in silence.
+            return (
+                tag
+                if kind is not yaml.ScalarNode or (value and tag.endswith((":null", ":merge")))
+                else self.DEFAULT_SCALAR_TAG
+            )
 
         def compose_mapping_node(self, anchor: Any) -> Any:
             node, seen = super().compose_mapping_node(anchor), set()

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -14,6 +15,7 @@ from nnopt.problem.checks import Array, unknown
 from nnopt.problem.sheet import as_number, is_frame, opened, read_cells
 
 MAX_PARTS = 100_000
+DISTINCT = 0.6  # of a column's cells. A column of labels may have a slip, which must be reported and not passed over.
 
 
 class Columns(NamedTuple):
@@ -83,29 +85,40 @@ def read_parts(source: Any) -> PartTable | None:
     return None
 
 
+def plain_label(label: Any) -> str:
+    """Without what the eye cannot see: the kind of a space, or how an accent is encoded."""
+    return " ".join(unicodedata.normalize("NFC", str(label)).split())
+
+
 def _from_file(path: Path) -> PartTable:
-    """The labels are in the first column."""
     with opened(path, ()) as sheet:
         filled = [at for at, cells in enumerate(sheet.cells) if sheet.header[at] or any(map(str.strip, cells))]
-        numeric = [at for at in filled[1:] if _mostly_numbers([cell.replace(",", "") for cell in sheet.cells[at]])]
+        numeric = [at for at in filled if _mostly_numbers([cell.replace(",", "") for cell in sheet.cells[at]])]
         if numeric and not any(math.isnan(as_number(sheet.header[at].replace(",", "."))) for at in numeric):
             raise ValueError("the first row must have the columns' titles, but has numbers")
-        header, cells, *_ = sheet = sheet.with_decimal_points(numeric)
-        sheet.refuse_total(filled[:1])
-        labels, kept = [label.strip() for label in cells[filled[0]]], filled[1:]
-        table = _table(labels, [header[at] for at in kept], [cells[at] for at in kept], sheet.locate)
+        named = _naming({at: sheet.cells[at] for at in filled if at not in numeric}, otherwise=filled[0])
+        labels, (header, cells, *_) = list(map(plain_label, sheet.cells[named])), sheet.with_decimal_points(numeric)
+        sheet.refuse_total(filled)
+        table = _table(labels, [header[at] for at in filled], [cells[at] for at in filled], sheet.locate)
     faults = {title: f"{path}: {fault}" for title, fault in table.columns.faults.items()}
     return table._replace(columns=table.columns._replace(faults=faults))
 
 
 def _from_frame(frame: Any) -> PartTable:
-    """The labels are the index; or if that only counts the rows, the first column if it is text."""
+    """The labels are the index, unless that only counts the rows and a column has text."""
     titles, labels = list(map(str, frame.columns)), frame.index.tolist()
     cells = [frame.iloc[:, at].tolist() for at in range(len(titles))]
-    counting = frame.index.name is None and frame.index.dtype.kind in "iu"
-    if counting and cells and all(isinstance(cell, str) for cell in cells[0]):
-        labels, titles, cells = [label.strip() for label in cells[0]], titles[1:], cells[1:]
+    texts = {at: column for at, column in enumerate(cells) if all(isinstance(cell, str) for cell in column)}
+    texts = {at: column for at, column in texts.items() if not _mostly_numbers(column)}
+    if frame.index.name is None and frame.index.dtype.kind in "iu" and (named := _naming(texts, -1)) >= 0:
+        labels = list(map(plain_label, cells[named]))
     return _table(labels, titles, cells, lambda row: f"part {labels[row]!r}")
+
+
+def _naming(texts: dict[int, list[str]], otherwise: int) -> int:
+    """The position of the labels: the first column of text that mostly tells the rows apart."""
+    distinct = {at: len({*map(plain_label, cells)} - {""}) for at, cells in texts.items()}
+    return next((at for at, cells in texts.items() if distinct[at] > DISTINCT * len(cells)), otherwise)
 
 
 def _mostly_numbers(cells: Sequence[str]) -> bool:
@@ -130,6 +143,6 @@ def _table(labels: list[Any], titles: list[str], cells: list[list[Any]], locate:
     if not columns:
         raise ValueError(
             "a part table needs a column of numbers beside its labels"
-            + "".join(f": {fault}" for fault in list(faults.values())[:1])
+            + "".join(f": {fault}" for fault in list(faults.values())[-1:])
         )
     return PartTable(dict(zip(labels, np.stack(list(columns.values()), 1))), Columns(tuple(columns), faults))

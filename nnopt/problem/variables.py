@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from nnopt.problem.checks import Array, as_numbers, check_count, unknown
-from nnopt.problem.parts import read_parts
+from nnopt.problem.parts import plain_label, read_parts
 
 MAX_SIZE = 1_000_000
 Size = int | Sequence[int] | None
@@ -146,10 +146,11 @@ class Choice(Integer):
         return codes
 
     def _by_label(self, cells: Array) -> Array | None:
-        codes = {str(label): code for code, label in enumerate(self.labels or ())}
-        if not codes or not all(str(cell) in codes for cell in cells.flat):
+        codes = {spell(label): code for spell in (plain_label, str) for code, label in enumerate(self.labels or ())}
+        if not codes:
             return None
-        return np.array([codes[str(cell)] for cell in cells.flat], dtype=np.float64).reshape(cells.shape)
+        found = [codes.get(str(cell), codes.get(plain_label(cell))) for cell in cells.flat]
+        return None if None in found else np.array(found, dtype=np.float64).reshape(cells.shape)
 
     def _by_value(self, numbers: Array) -> Array | None:
         table, rows = self.table.reshape(len(self.table), -1), numbers if self.table.ndim == 2 else numbers[..., None]
