@@ -91,3 +91,8 @@ def test_a_result_names_its_refinement_and_gives_the_solvers_own_best():
     assert refined.solver == f"{alone.solver}, refined by Local()"
     torch.testing.assert_close(refined.unrefined, alone.objective.where(alone.feasible, torch.nan), equal_nan=True)
     assert "Before refinement" in str(refined) and "Before refinement" in str(refined[1])
+
+
+def test_a_small_defined_region_is_found():
+    problem = Problem(lambda x: (x + (x - 0.9).sqrt()).sum(-1), variables={"x": Real(0, 1, size=2)})
+    assert solve(problem, Policy(), budget=4000, refine=False, seed=SEEDS).feasible.all()

@@ -163,3 +163,34 @@ def test_a_vector_is_no_objective():
     problem = Problem(lambda x: {"f": x.sum(-1), "each": 2 * x}, variables={"x": Real(0, 1, size=2)})
     with pytest.raises(ValueError, match=r"'each' must have shape \(N,\)"):
         pareto(problem, minimize=["f", "each"])
+
+
+@pytest.mark.parametrize("points", [10, 100])
+def test_an_end_is_kept_however_flat_the_front_is_there(points):
+    problem = Problem(lambda d: {"mass": d**2, "sag": d**-4}, variables={"d": (5, 100)})
+    assert table(pareto(problem, minimize=["mass", "sag"], points=points), ["d"])[[0, -1], 0] == pytest.approx(
+        [5, 100], rel=1e-3
+    )
+
+
+def test_an_objective_may_be_limited_by_another_output():
+    problem = Problem(lambda x, y: two_bowls(x, y) | {"most": 1 + y**2}, limits={"f1": (None, "most")}, **BOWLS)
+    assert table(pareto(problem, minimize=BOTH, points=5), ["x"])[[0, -1], 0] == pytest.approx([0, 1], abs=1e-3)
+
+
+def test_rounding_in_an_objective_that_an_equality_holds_is_no_trade_off():
+    def model(b, h):
+        return {"area": b * h, "girth": 2 * (b + h), "inertia": b * h**3 / 12}
+
+    problem = Problem(model, variables={"b": (1, 14), "h": (1, 14)}, limits={"girth": (30, 30)})
+    assert len(pareto(problem, minimize="girth", maximize="inertia")) == 1
+    inertia = table(pareto(problem, minimize=["area", "girth"], maximize="inertia", points=8), ["inertia"])
+    assert len(inertia) == 8 and inertia.max() == pytest.approx(3.75 * 11.25**3 / 12, rel=1e-5)
+
+
+def test_a_random_simulator_keeps_to_its_budget():
+    def noisy(x, y, seed):
+        return {name: value + 1e-3 * np.random.default_rng(seed).normal() for name, value in two_bowls(x, y).items()}
+
+    result = pareto(Problem(Simulator(noisy, replications=2), **BOWLS), minimize=BOTH, points=4, budget=150)
+    assert len(table(result, BOTH)) and result.evaluations.sum() <= 150 and result.standard_errors.keys() == {*BOTH}

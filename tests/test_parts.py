@@ -53,8 +53,8 @@ def test_doubtful_files_are_refused(tmp_path, text, message):
         Choice(written(tmp_path, text))
 
 
-def test_a_table_of_numbers_alone_is_labeled_by_its_first_column(tmp_path):
-    bars = Choice(written(tmp_path, "diameter,area\n12,113\n10,78.5\n"))
+def test_a_table_without_names_is_labeled_by_its_first_column(tmp_path):
+    bars = Choice(written(tmp_path, "diameter,area,note\n12,113,new\n10,78.5,\n16,201,old\n"))
     assert solve(Problem(lambda bar: bar.diameter + bar.area, variables={"bar": bars})).labels == {"bar": "10"}
 
 

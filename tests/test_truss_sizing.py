@@ -22,7 +22,7 @@ def test_buckling_sizes_the_rafters_but_not_the_tie():
     assert result.x["areas"].tolist() == pytest.approx([math.sqrt(2 * 50 * 25 / 20), 4])
     shares, buckles = result.problem.model.utilization(result.outputs)
     assert shares == pytest.approx(1) and buckles.tolist() == [True, True, False]
-    assert [text.get_text() for text in plots.truss(result).axes[0].texts] == ["1.00"] * 3
+    assert [text.get_text() for text in plots.truss(result).axes[0].texts] == ["1.00"] * 3 + [" A", " B", " C"]
 
 
 def test_sections_from_a_file_beside_the_truss_buckle_by_their_own_inertia(tmp_path):
@@ -33,6 +33,21 @@ def test_sections_from_a_file_beside_the_truss_buckle_by_their_own_inertia(tmp_p
     result = solve(catalog.truss(written(tmp_path, text)))
     assert result.labels == {"sections": ["tube", "wire"]} and result.governing.startswith("buckling")
     assert plots.truss(result)
+
+
+def test_sections_never_drop_their_buckling_check_in_silence():
+    truss, sections = Truss(**GROUPED), {"thin": {"area": 9, "Iz": 1e-9}}
+    with pytest.raises(ValueError, match="no column `inertia`"):
+        truss.problem(10, sections=sections)
+    assert [bool(solve(truss.problem(10, sections=sections, buckling=how)).feasible) for how in ("Iz", False)] == [
+        False,
+        True,
+    ]
+
+
+def test_a_node_cannot_move_onto_another():
+    result = solve(Truss(**GROUPED).problem(10, area=(0.1, 50), moving={"C": {"x": (0, 8), "y": (0, 6)}}))
+    assert result.feasible and result.outputs["length"].min() == pytest.approx(0.05)
 
 
 def test_self_weight_acts_half_at_each_end():

@@ -193,6 +193,7 @@ def _answer(
         {} if result.unrefined is None else {"unrefined": float(result.unrefined.nanmean())}
     )
     scores |= {name: float(getattr(result, name).double().mean()) for name in ("feasible", "evaluations")}
+    scores |= {"rows": len(result)} if result.batched else {}
     statuses = sorted(set(result.status)) if result.batched else [result.status]
     run.finish(monitor, scores | {"seconds": round(result.seconds, 4)}, status=" ".join(s.name for s in statuses))
     run.write_json(result.fields())

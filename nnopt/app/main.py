@@ -119,7 +119,7 @@ def _job(config: DictConfig, marks: Path) -> float:
         if not marks.exists():  # on another machine, where only Hydra can carry the failure back
             raise
         print(printable(explain(error)), file=sys.stderr)
-        score, status, scores = math.nan, ERROR, {"status": "ERROR"}
+        score, status, scores = math.nan, ERROR, {"status": "ERROR", "error": str(error).partition("\n")[0]}
     if is_sweep():
         leave_row(scores)
     if status and marks.exists():

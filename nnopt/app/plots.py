@@ -119,12 +119,14 @@ def truss(result: Result) -> Figure:
     for (first, second), share in zip(lines, utilization) if len(lines) <= LABELED else ():
         box = {"boxstyle": "round,pad=0.1", "color": "white", "alpha": 0.8}
         axes.text(*(0.62 * first + 0.38 * second), f"{share:.2f}", size=7, ha="center", va="center", bbox=box)
+    for name, place in zip(structure.names, nodes) if len(lines) <= LABELED else ():
+        axes.text(*place, f" {_text(name)}", size=8, weight="bold", va="bottom", zorder=4)
     axes.scatter(*nodes.T, s=6, color="black", zorder=3)
     axes.scatter(*nodes[structure.held.any(1)].T, s=120, marker="^", color="tab:green", zorder=3)
     axes.set_aspect("equal")
     label = "utilization: the largest share of a stress or buckling limit"
-    place: dict[str, Any] = {"pad": 0.1, "location": "right" if spatial else "bottom"}
-    figure.colorbar(members, ax=axes, label=label, extend="max", **place)
+    side: dict[str, Any] = {"pad": 0.1, "location": "right" if spatial else "bottom"}
+    figure.colorbar(members, ax=axes, label=label, extend="max", **side)
     return figure
 
 

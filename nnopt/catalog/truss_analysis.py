@@ -84,6 +84,10 @@ class Analysis:
         self.loads = self.named_loads.pop("")
         self._check_rigid()
 
+    @property
+    def names(self) -> list[str]:
+        return list(self._positions)
+
     def node(self, name: Hashable, what: str) -> int:
         if str(name) not in self._positions:
             raise unknown(f"node in a {what}:", str(name), list(self._positions)[:40])

@@ -9,8 +9,8 @@ from nnopt.catalog.truss_sizing import Truss
 from nnopt.problem.checks import unknown
 from nnopt.problem.definition import Problem
 
-# Under these keys, text names nodes or axes; and under these, any text that is no number names a parameter or a file.
-NAMES, MIXED = ("members", "supports", "node"), ("load_cases", "limit", "sections")
+# Under the first keys, text names nodes or axes. Under the others, what is no number names a parameter, file or column.
+NAMES, MIXED = ("members", "supports", "node"), ("load_cases", "limit", "sections", "buckling")
 
 
 def truss(path: str | os.PathLike[str]) -> Problem:
@@ -76,5 +76,5 @@ def _numbers(value: Any, key: str) -> Any:
         return int(value) if key == "groups" else float(value.lower().replace(".inf", "inf"))
     except ValueError:
         if key in MIXED:
-            return value
+            return {"false": False, "true": True}.get(value.lower(), value) if key == "buckling" else value
         raise ValueError(f"{key} must hold {'whole ' if key == 'groups' else ''}numbers, got {value!r}") from None

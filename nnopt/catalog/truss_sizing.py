@@ -14,6 +14,8 @@ from nnopt.problem.checks import Array, as_numbers, check_positive, unknown
 from nnopt.problem.definition import Problem
 from nnopt.problem.variables import Choice, Real
 
+SHORTEST = 0.01  # of its first length, that a member may become. Without a length it has no direction.
+
 
 class Truss(Analysis):
     __doc__ = Analysis.__doc__
@@ -41,7 +43,8 @@ class Truss(Analysis):
                 part from a table as `Choice` takes it, with a column `area`.
             displacement: a limit, as one magnitude or (nodes, axes).
             buckling: k in Euler's critical stress k E A / L², as one number or one for each group; π/4 for a solid
-                round bar. Sections with a column `inertia` need none: theirs is π² E I / (A L²).
+                round bar. Or the sections' column of least inertia I, by default `inertia`, for π² E I / (A L²).
+                False leaves the check out.
             buckling_safety: the factor by which a member must stay below that stress.
             moving: by node and axis, the range in which it may move, as {3: {"y": (-225, 245)}}.
             deflections: outputs by name, each with a `node`, a `direction` and perhaps a `limit`, which may be a
@@ -51,7 +54,7 @@ class Truss(Analysis):
         model = Sizing(self, _member_variable(self.group_count, area, available_areas, sections))
         limits = model.limit_stresses(stress, compression) | model.limit_buckling(buckling, buckling_safety)
         limits |= model.limit_displacements(displacement) | model.measure_deflections(deflections or {})
-        model.move(moving or {})
+        limits |= model.move(moving or {})
         declared = {name: _parameter(name, kind) for name, kind in (parameters or {}).items()}
         for name in {
             *self.named_loads,
@@ -68,6 +71,7 @@ class Sizing:
         self.truss, self._columns = truss, members.columns if isinstance(members, Choice) else None
         self.variables = {"sections" if self._columns else "areas": members}
         self._slenderness: Tensor | None = None  # for each member, the share of its critical stress per σ L² A / I
+        self._inertia: str | None = None  # the sections' column
         self._deflections = dict[str, tuple[int, Tensor]]()
         self._moves = dict[str, Tensor]()  # for each variable, 1 at the coordinate that it sets
         self._fixed = torch.tensor(truss.coordinates, device="cpu")
@@ -77,17 +81,32 @@ class Sizing:
         self._push = self._pull if compression is None else self._by_member(compression, "compression")
         return {"stress": (-self._in_each_case(self._push), self._in_each_case(self._pull))}
 
-    def limit_buckling(self, coefficient: Any, safety: float) -> dict[str, Any]:
+    def limit_buckling(self, how: Any, safety: float) -> dict[str, Any]:
         check_positive(safety, "buckling_safety")
-        self._has_inertia = bool(self._columns and self._columns.has("inertia"))
-        if self._has_inertia and coefficient is not None:
-            raise ValueError("the sections have their own inertia, so leave out buckling")
-        if coefficient is None and not self._has_inertia:
+        if how is None and self._columns:
+            how = "inertia"
+            # Tables call it many things, and a check that is dropped in silence errs on the unsafe side.
+            if not self._columns.has(how):
+                raise ValueError(
+                    "the sections have no column `inertia`: name the one to buckle by as `buckling`, or set that to "
+                    f"false. Their columns are: {', '.join(self._columns.titles)}"
+                )
+        if how is None or how is False:
             if safety != 1:
-                raise ValueError("buckling_safety needs buckling, or sections with a column `inertia`")
+                raise ValueError("buckling_safety needs buckling")
             return {}
-        factors = self._by_member(math.pi**2 if self._has_inertia else coefficient, "buckling")
-        self._slenderness = torch.tensor(safety / (factors * self.truss.modulus), device="cpu")
+        if isinstance(how, str):
+            sections = self.variables.get("sections")
+            if not isinstance(sections, Choice) or not sections.columns:
+                raise ValueError(f"buckling must hold numbers, or name a column of the sections; got {how!r}")
+            if sections.table[:, sections.columns.position(how)].min() <= 0:
+                raise ValueError(f"the sections' {how!r} must be positive")
+            self._inertia, how = how, math.pi**2
+        elif how is True:
+            raise ValueError(
+                "buckling must be k in k E A / L², such as 0.785 for round bars, or a column of the sections"
+            )
+        self._slenderness = torch.tensor(safety / (self._by_member(how, "buckling") * self.truss.modulus), device="cpu")
         return {"buckling": (None, 1)}
 
     def limit_displacements(self, reach: Any) -> dict[str, Any]:
@@ -98,7 +117,7 @@ class Sizing:
 
     def measure_deflections(self, deflections: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         for name, entry in _as_dict(deflections, "deflections").items():
-            if name in ("weight", "stress", "displacement", "buckling"):
+            if name in ("weight", "stress", "displacement", "buckling", "length"):
                 raise ValueError(f"the name {name!r} is used twice: as a deflection, and as another output")
             if (
                 not {"node", "direction"}
@@ -112,7 +131,7 @@ class Sizing:
             self._deflections[name] = self.truss.node(entry["node"], "deflection"), direction / direction.norm()
         return {name: (None, entry["limit"]) for name, entry in deflections.items() if entry.get("limit") is not None}
 
-    def move(self, moving: Mapping[Any, Mapping[str, Sequence[float]]]) -> None:
+    def move(self, moving: Mapping[Any, Mapping[str, Sequence[float]]]) -> dict[str, Any]:
         """Each coordinate becomes a variable, such as `y_3`. It starts where the node is, if that is in its range."""
         axes = list(AXES[: self._fixed.shape[1]])
         for node, ranges in _as_dict(moving, "moving").items():
@@ -126,6 +145,7 @@ class Sizing:
                 self.variables[name] = Real(low, high, nominal=now if low <= now <= high else None)
                 self._moves[name] = torch.zeros_like(self._fixed)
                 self._moves[name][at], self._fixed[at] = 1, 0
+        return {"length": (SHORTEST * self.truss.lengths.numpy(), None)} if self._moves else {}
 
     def __call__(self, **inputs: Any) -> dict[str, Tensor]:
         truss, areas = self.truss, inputs["sections"]["area"] if self._columns else inputs["areas"]
@@ -134,9 +154,10 @@ class Sizing:
         weight, stress, displacement = truss.analyze(areas, loads, coordinates)
         moved = displacement.flatten(2).index_select(2, truss.free.to(areas.device))
         outputs = {"weight": weight, "stress": stress.flatten(1), "displacement": moved.flatten(1)}
+        lengths = truss.lengths.to(areas) if coordinates is None else truss.geometry(coordinates)[0]
+        outputs |= {"length": lengths} if self._moves else {}
         if self._slenderness is not None:
-            lengths = truss.lengths.to(areas) if coordinates is None else truss.geometry(coordinates)[0]
-            radii_squared = inputs["sections"]["inertia"] / areas if self._has_inertia else areas
+            radii_squared = inputs["sections"][self._inertia] / areas if self._inertia else areas
             factors = self._slenderness.to(areas) * lengths.square() / radii_squared[:, truss.group_of.to(areas.device)]
             outputs["buckling"] = (-stress * factors[:, None]).flatten(1)
         for name, (node, direction) in self._deflections.items():
@@ -180,13 +201,9 @@ def _member_variable(groups: int, area: Any, available_areas: Any, sections: Any
         variable = choice = Choice(available_areas if sections is None else sections, groups)
         if (choice.columns is None) != (sections is None):
             raise ValueError("available_areas must be numbers, and sections a table with named columns")
-        sizes, columns = choice.table, choice.columns
-        if columns:
-            sizes = sizes[
-                :, [columns.position(name) for name in ("area", "inertia") if name == "area" or columns.has(name)]
-            ]
+        sizes = choice.table[:, choice.columns.position("area")] if choice.columns else choice.table
     if sizes.min() <= 0:
-        raise ValueError(f"areas must be positive, and so must inertias; got {sizes.min():g}")
+        raise ValueError(f"areas must be positive, got {sizes.min():g}")
     return variable
 
 

@@ -75,7 +75,8 @@ def summarize(result: Answer, grounds: Grounds) -> str:
     if result.proven.any():
         count = f"All {result.problem.spaces(grounds.x.device)[0].designs:,.0f} designs were tried"
         which = "" if result.proven.all() else f" for {int(result.proven.sum()):,} instances"
-        lines.append(f"{count}{which}, so it is proven that no design is better.")
+        outcome = "the answer is proven" if result.feasible.any() else "it is proven that none is feasible"
+        lines.append(f"{count}{which}, so {outcome}.")
     if result.path == "autograd" and result.obstacle:
         lines.append(f"Derivatives came from autograd, which is slower. The obstacle to compiling: {result.obstacle}")
     if result.failures:

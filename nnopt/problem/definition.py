@@ -131,6 +131,10 @@ class Problem:
         """The calls that one design takes."""
         return self.model.replications if isinstance(self.model, Simulator) else 1
 
+    @property
+    def is_random(self) -> bool:
+        return isinstance(self.model, Simulator) and self.model.random
+
     @contextmanager
     def remembering_calls(self) -> Iterator[Problem]:
         """For the block, a copy whose solves know one another's calls to a simulator."""
@@ -148,17 +152,15 @@ class Problem:
     def aimed_at(self, objective: str, sign: float, bounded: Mapping[str, float] = MappingProxyType({})) -> Problem:
         """A copy with another objective, which is minimized if its `sign` is positive.
 
-        Each `bounded` name, with a sign of the same meaning, must be no worse than a new parameter. That takes the
-        place of any limit on that side, so it must be within the limit.
+        Each `bounded` name, with a sign of the same meaning, must be no worse than a new parameter.
         """
         limits: dict[str, Any] = dict(self.limits)
         for name, side in bounded.items():
-            low, high = limits.get(name, (None, None))
-            if isinstance(end := high if side > 0 else low, str) and end not in self.parameters:
-                raise ValueError(
-                    f"the objective {name!r} is limited by {end!r}; return it under a second name too, and use that"
-                )
-            limits[name] = (low, self.bound_on(name)) if side > 0 else (self.bound_on(name), high)
+            (low, high), bound = limits.get(name, (None, None)), self.bound_on(name)
+            if (low if side < 0 else high) is None:
+                limits[name] = (low, bound) if side > 0 else (bound, high)
+            else:  # that side is taken, so the limit is stated the other way round
+                limits[bound] = (name, None) if side > 0 else (None, name)
         problem = Problem(
             self.model,
             variables=self.variables,

@@ -96,7 +96,11 @@ def _from_file(path: Path) -> PartTable:
         numeric = [at for at in filled if _mostly_numbers([cell.replace(",", "") for cell in sheet.cells[at]])]
         if numeric and not any(math.isnan(as_number(sheet.header[at].replace(",", "."))) for at in numeric):
             raise ValueError("the first row must have the columns' titles, but has numbers")
-        named = _naming({at: sheet.cells[at] for at in filled if at not in numeric}, otherwise=filled[0])
+        # Text with empty cells is remarks, unless it comes first.
+        texts = {
+            at: sheet.cells[at] for at in filled if at not in numeric and (at == filled[0] or all(sheet.cells[at]))
+        }
+        named = _naming(texts, otherwise=filled[0])
         labels, (header, cells, *_) = list(map(plain_label, sheet.cells[named])), sheet.with_decimal_points(numeric)
         sheet.refuse_total(filled)
         table = _table(labels, [header[at] for at in filled], [cells[at] for at in filled], sheet.locate)

@@ -18,7 +18,7 @@ from nnopt.problem.batches import on_host
 from nnopt.problem.checks import Array, unknown
 from nnopt.problem.definition import Problem
 from nnopt.solvers.pareto.sharing import End, Sharing
-from nnopt.solvers.pareto.spacing import Targets, nearest, undominated, unmet, worthwhile
+from nnopt.solvers.pareto.spacing import Targets, leveled, nearest, undominated, unmet
 from nnopt.solvers.protocol import Solver
 from nnopt.solvers.solve import solve
 
@@ -56,6 +56,7 @@ class Front:
         self.gaps = Targets(self.values, np.empty(0, np.int64))
         self.ended, self._proven = Status.FINISHED, False
         self._replications, self._points = problem.replications, points
+        self._fewest_calls = self._replications * (3 if problem.is_random else 1)  # that `solve` takes
         self._results: list[Result] = []
 
     @property
@@ -86,12 +87,13 @@ class Front:
                 return None
             found.append(result)
         values = np.vstack([self._values(result.outputs | result.x) for result in found])
-        return Points(values, torch.cat([codes_of(result) for result in found], 1))
+        return Points(leveled(values), torch.cat([codes_of(result) for result in found], 1))
 
-    def restart_from(self, ends: Points) -> None:
-        """Forgets the first ends, which may be needlessly bad in the other objectives."""
+    def restart_from(self, *parts: Points) -> None:
+        """Forgets the designs that these have improved on, which a tie may keep from being dominated."""
         self.values, self.x = self.values[:0], self.x[:, :0]
-        self._add(ends)
+        for points in parts:
+            self._add(points)
 
     def reach(self, targets: Targets, solver: Sharing, share: float) -> Targets:
         """Solves for those of the targets that the front has no point near. Gives the ones that it tried in vain."""
@@ -134,10 +136,10 @@ class Front:
         if self._results and seconds <= 0:
             self.ended = Status.DEADLINE
             raise Spent
-        if self._results and calls < self._replications:
+        if self._results and calls < self._fewest_calls:
             self.ended = Status.BUDGET
             return None
-        budget = None if math.isinf(calls) else max(self._replications, int(calls))
+        budget = None if math.isinf(calls) else int(max(calls, min(self._fewest_calls, self._allowance.calls)))
         limits: dict[str, Any] = {"budget": budget, "seconds": None if math.isinf(seconds) else max(seconds, 1e-9)}
         parameters, seeds = self._parameters | bounds, [int(self._case.seeds)] * rows
         stopped = False
@@ -171,11 +173,9 @@ class Front:
         self._add(Points(self._values(named), x).among(on_host(feasible)))
 
     def _add(self, points: Points) -> None:
-        both = Points(np.vstack([self.values, points.values]), torch.cat([self.x, points.x], 1))
-        both = both.among(undominated(both.values))
-        self.values, self.x = (
-            both.among(worthwhile(both.values)) if len(self._space.free) and len(both.values) else both
-        )
+        values, x = np.vstack([self.values, points.values]), torch.cat([self.x, points.x], 1)
+        values = leveled(values) if len(self._space.free) else values
+        self.values, self.x = Points(values, x).among(undominated(values))
 
     def verified(self, chosen: Array | None) -> Result:
         """These of its designs, as the model and the user's own limits judge them; or the closest to being feasible."""

@@ -39,7 +39,7 @@ ROUNDS = 3
 COARSE_SHARE, FEWEST_COARSE = 1 / 5, 8  # targets in the grid, for each point wanted and at least
 # Of the budget and the time that are left, what the ends and the grid may take. The rounds share the rest.
 ENDS_SHARE, TIES_SHARE, GRID_SHARE = 0.2, 0.1, 0.35
-TIE = 1e-6  # of an objective's range: designs this near its optimum tie with it
+ON_RIM = 1e-5  # of an objective's range, from its best
 LOOSE = 1e3  # of an objective's size: a bound this far off holds nothing back
 
 
@@ -107,7 +107,7 @@ def _trace(front: Front, points: int, random: np.random.Generator) -> None:
     spans, ends = np.ptp(ends.values, axis=0), ends.among(orders[:, 0])
     loose = ends.values.max(0) + LOOSE * (spans + np.abs(ends.values).max(0) + 1)
     for turn in range(1, len(front.signs)):
-        places = np.where(orders.argsort(1) < turn, ends.values + TIE * spans, loose)
+        places = np.where(orders.argsort(1) < turn, spacing.with_ties(ends.values, spans), loose)
         ends = front.improve(ends, spacing.Targets(places, orders[:, turn]), Sharing(near=True), TIES_SHARE)
     front.restart_from(ends)
     if len(front.values) < 2:  # one design is the best in every objective
@@ -115,6 +115,7 @@ def _trace(front: Front, points: int, random: np.random.Generator) -> None:
     # 2. The grid.
     count = front.affordable(max(FEWEST_COARSE, int(COARSE_SHARE * points)), GRID_SHARE)
     front.reach(spacing.grid(front.values, count), Sharing(near=False), GRID_SHARE)
+    _settle_rim(front, TIES_SHARE)
     # 3. The rounds.
     for left in range(ROUNDS, 0, -1):
         if len(front.values) > 1 and (count := front.affordable(points, 1 / left)) > 2:
@@ -124,9 +125,14 @@ def _trace(front: Front, points: int, random: np.random.Generator) -> None:
             if front.has_derivatives and left > 1:
                 missed = front.reach(missed, Sharing(near=False), 1 / left)
             front.note_gaps(missed)
-    if len(front.signs) == 3:
-        # On a surface's rim one objective is at its best, so that designs tie as they do at the ends.
-        places = spacing.scaled(front.values, front.values)
-        rim = Points(front.values, front.x).among(on_rim := places.min(1) < spacing.NO_GAIN)
-        targets = spacing.Targets(rim.values + TIE * np.ptp(front.values, axis=0), places[on_rim].argmax(1))
-        front.improve(rim, targets, Sharing(near=True), 1)
+    _settle_rim(front, 1)
+
+
+def _settle_rim(front: Front, share: float) -> None:
+    """On a surface's rim one objective is at its best, so that designs tie as they do at the ends."""
+    if len(front.signs) < 3:
+        return
+    points, places = Points(front.values, front.x), spacing.scaled(front.values, front.values)
+    rim = points.among(on_rim := places.min(1) < ON_RIM)
+    targets = spacing.Targets(spacing.with_ties(rim.values, np.ptp(points.values, axis=0)), places[on_rim].argmax(1))
+    front.restart_from(points.among(~on_rim), front.improve(rim, targets, Sharing(near=True), share))

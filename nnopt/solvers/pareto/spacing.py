@@ -11,7 +11,7 @@ import numpy as np
 from nnopt.problem.checks import Array
 
 SAME, ROUNDING = 1e-7, 1e-4  # of an objective's range: for two points, and for a point and its target
-NO_GAIN = 1e-5  # the same, for what one point has over another
+TIE = 1e-6  # of a value, or near 0 of a hundredth of the range
 RIM = 1e-3  # the same, for the tightest bound on a surface
 BLOCK = 128  # rows that are compared at once
 CANDIDATES = 20  # on a surface, for each target
@@ -29,27 +29,30 @@ class Targets(NamedTuple):
 
 def undominated(values: Array) -> Array:
     """The positions of the rows (n, objectives) that no other dominates, by the first objective. Of equals, one."""
-    return _sifted(values, np.lexsort(values.T[::-1]), 0)
-
-
-def worthwhile(front: Array) -> Array:
-    """The positions of the points that gain more than next to nothing over each better-balanced one."""
-    places = scaled(front, front)
-    return np.sort(_sifted(places, places.sum(1).argsort(), NO_GAIN))
-
-
-def _sifted(values: Array, order: Array, margin: float) -> Array:
-    """Each row rules out the later ones that are in no objective better than it by the margin."""
+    order = np.lexsort(values.T[::-1])
     kept = [order[:0]]
     while len(order):
+        # A row can be dominated only by one before it.
         block, order = order[:BLOCK], order[BLOCK:]
-        kept.append(block := block[~np.tril(_ruled_out(values[block], values[block], margin), -1).any(1)])
-        order = order[~_ruled_out(values[order], values[block], margin).any(1)]
+        kept.append(block := block[~np.tril(_no_better(values[block], values[block]), -1).any(1)])
+        order = order[~_no_better(values[order], values[block]).any(1)]
     return np.concatenate(kept)
 
 
-def _ruled_out(rows: Array, by: Array, margin: float) -> Array:
-    return reduce(np.logical_and, (own[:, None] >= theirs - margin for own, theirs in zip(rows.T, by.T)))  # type: ignore[no-any-return]
+def _no_better(rows: Array, others: Array) -> Array:
+    comparisons = (own[:, None] >= theirs for own, theirs in zip(rows.T, others.T))
+    return reduce(np.logical_and, comparisons)  # type: ignore[no-any-return]
+
+
+def leveled(values: Array) -> Array:
+    """With each objective's best value for any that is above it only by rounding, so that noise is no trade-off."""
+    best = values.min(0, initial=np.inf)
+    return np.where(values - best <= SAME * np.abs(best), best, values)
+
+
+def with_ties(values: Array, spans: Array) -> Array:
+    """Bounds that admit the designs which tie with these values."""
+    return values + TIE * np.minimum(spans, np.abs(values) + spans / 100)  # type: ignore[no-any-return]
 
 
 def scaled(places: Array, front: Array) -> Array:

@@ -26,6 +26,7 @@ Departures of `Policy()`, against the weaknesses that the paper names:
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -58,7 +59,7 @@ NETWORKS = 24  # at most, which a small model evaluates in about the time of one
 STEP_WORK = 2**22  # elements in one step's Jacobians, beyond which a large model gets fewer networks
 STATE_SIZE = 16  # with more limits than this, the state is the first so many
 RESTART_EVERY = 50  # steps; a network that was idle for half of them is restarted
-DRAWN_AT_ONCE = 64
+DRAWN_AT_ONCE, MOST_DRAWS = 64, 4096
 SIGMOID_SLOPE = 1 / 4  # at its steepest
 
 
@@ -101,7 +102,7 @@ class Policy:
     @classmethod
     def published(cls) -> Policy:
         """The paper's rule, for 2,000 steps unless it has a budget or a deadline. It gives no sizes; these are ours."""
-        return cls(1, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=4096, explores=False)
+        return cls(1, step_size=0.03, output="sigmoid", guided=False, restarts=False, draws=MOST_DRAWS, explores=False)
 
     def check(self, problem: Problem) -> None:
         for name, variable in problem.variables.items():
@@ -123,14 +124,20 @@ class Policy:
         if not len(search.space.free):
             return None
         # 1. The first state.
-        yield from self._draw_feasible(search)
+        yield from _draw(search, self.draws, lambda: search.incumbent.feasible)
+        first = search.first
+        if self.restarts and len(lost := (~search.incumbent.defined).nonzero()[:, 0]):
+            # Where the model is undefined there is no gradient to follow.
+            with search.only(lost) as part:
+                yield from _draw(part, MOST_DRAWS, lambda: part.incumbent.defined)
+            first = first.index_copy(1, lost, search.incumbent.x[:, lost])
         if not (self.explores and can_explore(search)):
             effort = Effort(search, self.steps, STEPS if self.guided else PUBLISHED_STEPS)
-            return (yield from self._backpropagate(search, search.first, self.step_size, effort))[0]
+            return (yield from self._backpropagate(search, first, self.step_size, effort))[0]
         size = len(search.space.free)
         share = min(1, max(size / (size + EVEN_SIZE), FEWEST_DESIGNS / max(1, search.remaining)))
         effort = Effort(search, self.steps, STEPS, share, fewest_steps=STEPS)
-        promising, keys = yield from self._backpropagate(search, search.first, self.step_size, effort)
+        promising, keys = yield from self._backpropagate(search, first, self.step_size, effort)
         if search.budget.timed or search.remaining < math.inf:
             yield from self._explore(search)
         elif len(rugged := (~search.alike(keys[0], keys[len(keys) // 2])).nonzero()[:, 0]):
@@ -190,20 +197,21 @@ class Policy:
         keys = best_key.view(count, -1)
         return search.to_unit(best_first(best_x.view(space.size, count, -1), keys)), keys.sort(0).values
 
-    def _draw_feasible(self, search: Search) -> Steps[None]:
-        """With at most half of the budget."""
-        draws = int(min(self.draws, search.remaining / 2))
-        for done in range(0, draws, DRAWN_AT_ONCE):
-            if search.incumbent.feasible.all():
-                return
-            search.evaluate(search.uniform(min(DRAWN_AT_ONCE, draws - done)))
-            yield None
-
     def _fresh_network(self, search: Search, inputs: int, count: int) -> Network:
         """Whose first designs are spread over the box."""
         draw = search.random.normal if self.output == "sigmoid" else search.random.uniform
         bias = draw(len(search.space.free), count).flatten(1).double()
         return Network.fresh(inputs, self.hidden, bias, count, search.random)
+
+
+def _draw(search: Search, most: int, done: Callable[[], Tensor]) -> Steps[None]:
+    """Random designs until every instance is `done`, with at most half of the budget."""
+    draws = int(min(most, search.remaining / 2))
+    for drawn in range(0, draws, DRAWN_AT_ONCE):
+        if done().all():
+            return
+        search.evaluate(search.uniform(min(DRAWN_AT_ONCE, draws - drawn)))
+        yield None
 
 
 def switched_gradient(limits: Limits, found: Evaluation, jacobian: Tensor) -> Tensor:
