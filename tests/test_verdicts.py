@@ -16,6 +16,8 @@ from experiments.verdicts import FAULTS, WAYS, examine
 from nnopt import Problem, Real, Simulator, Status, solve
 from nnopt.engine.loop import Loop
 from nnopt.engine.optimality import confirm
+from nnopt.engine.programs import pose
+from nnopt.nlp.examining import certify
 from tests.helpers import SOLVERS, opened, rebuilt
 
 any_solver = pytest.mark.parametrize("solver", SOLVERS.values(), ids=SOLVERS)
@@ -323,3 +325,15 @@ def cases(draw):
 def test_generated_problems_get_true_verdicts(way, case, seed):
     found = examine(case, WAYS[way](case, seed))
     assert not any(found[fault] for fault in FAULTS), found
+
+
+def test_a_limit_that_is_too_far_off_to_measure_cannot_hold_an_optimum():
+    """Its slack is beyond 1e100, and its slope with a tiny multiplier would cancel the objective's."""
+
+    def model(x):
+        return {"f": x, "far": torch.exp(280 + x)}
+
+    problem = Problem(model, variables={"x": (-5, 5)}, minimize="f", limits={"far": (1, None)})
+    with opened(problem, x := torch.zeros(1, 1, dtype=torch.float64)) as search:
+        programs, point, _ = pose(search, x, search.everyone())
+        assert not certify(programs, point, np.array([[1.0], [math.exp(-280)]])).any()

@@ -19,7 +19,7 @@ from nnopt.nlp.direction import LEAST_SHIFT
 from nnopt.nlp.ldl import Factor, solve
 from nnopt.nlp.state import CONVERGED, STOPPED, Descent, Point
 from nnopt.nlp.structure import Program
-from nnopt.nlp.task import Task, evaluate, evaluation_of, factorize_newton, size_of
+from nnopt.nlp.task import FARTHEST, Task, evaluate, evaluation_of, factorize_newton, size_of
 
 BINDING = 1e-6  # a limit or bound binds if it is within this share of a step of the point's own size
 # The gain that is too small to matter is this share of the objective.
@@ -84,7 +84,9 @@ def remaining_gains(task: Task, descent: Descent, point: Point, exact: bool) -> 
             curvature[j] += change
         bend = larger(bend, change)
     for k in range(program.limits):
-        slack += abs(point.dual[k] * point.residuals[k])
+        # A residual that was cut off says too little of how far its limit is, but a long step's change does not.
+        distance = where(point.residuals[k] > -FARTHEST, point.residuals[k], larger(FARTHEST, point.norms[k]))
+        slack += abs(point.dual[k] * distance)
         for entry in range(program.starts[k], program.starts[k + 1]):
             pull[program.columns[entry]] += abs(point.dual[k] * point.jacobian[entry])
     variation, squares = lanes(0), lanes(0)

@@ -16,6 +16,7 @@ class Effort:
         self._budget, self._began, self._left = search.budget, time.perf_counter(), search.remaining
         self._share, self.designs, self._fewest_steps = share, share * self._left, fewest_steps
         unlimited = math.isinf(self._left) and not search.budget.timed
+        self.is_open = unlimited and not steps  # the user has not said how long to search
         self._steps = steps or (default_steps if unlimited else math.inf)
 
     def __call__(self, step: int) -> float:

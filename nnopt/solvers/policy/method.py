@@ -59,6 +59,7 @@ NETWORKS = 24  # at most, which a small model evaluates in about the time of one
 STEP_WORK = 2**22  # elements in one step's Jacobians, beyond which a large model gets fewer networks
 STATE_SIZE = 16  # with more limits than this, the state is the first so many
 RESTART_EVERY = 50  # steps; a network that was idle for half of them is restarted
+ASK_EVERY = 100  # steps, whether the networks agree. That ends a run which nothing else bounds.
 DRAWN_AT_ONCE, MOST_DRAWS = 64, 4096
 SIGMOID_SLOPE = 1 / 4  # at its steepest
 
@@ -71,7 +72,7 @@ class Policy:
         networks: how many run as one batch; None chooses by the budget.
         hidden: units in the one hidden layer. With 0 there is no network: the rule moves the design itself, and the
             spread of the actions is a plain vector of widths.
-        steps: the most in each phase. Without it, the search uses up the budget or the time, else takes 400.
+        steps: the most in each phase. Without it, the search uses up the budget or the time, else takes up to 400.
         step_size: how far a step moves the network's output, at first.
         output: "clamp" reaches the bounds at finite weights; "sigmoid" never does.
         guided: slide along the limits, size a step back from the violation, and adapt the step size.
@@ -140,7 +141,7 @@ class Policy:
         promising, keys = yield from self._backpropagate(search, first, self.step_size, effort)
         if search.budget.timed or search.remaining < math.inf:
             yield from self._explore(search)
-        elif len(rugged := (~search.alike(keys[0], keys[len(keys) // 2])).nonzero()[:, 0]):
+        elif len(rugged := (~_agree(search, keys)).nonzero()[:, 0]):
             with search.only(rugged) as part:
                 yield from self._explore(part)
         return promising
@@ -194,14 +195,23 @@ class Policy:
                 network = either(spent, self._fresh_network(search, len(state), count), network)
                 pace = either(spent, Pace.fresh(unit, self.step_size), pace)
             yield {"step_size": pace.rate}
+            asking = effort.is_open and count > 2 and step % ASK_EVERY == ASK_EVERY - 1
+            if asking and _agree(search, best_key.view(count, -1)).all():
+                break
         keys = best_key.view(count, -1)
-        return search.to_unit(best_first(best_x.view(space.size, count, -1), keys)), keys.sort(0).values
+        return search.to_unit(best_first(best_x.view(space.size, count, -1), keys)), keys
 
     def _fresh_network(self, search: Search, inputs: int, count: int) -> Network:
         """Whose first designs are spread over the box."""
         draw = search.random.normal if self.output == "sigmoid" else search.random.uniform
         bias = draw(len(search.space.free), count).flatten(1).double()
         return Network.fresh(inputs, self.hidden, bias, count, search.random)
+
+
+def _agree(search: Search, keys: Tensor) -> Tensor:
+    """Whether most of each instance's networks have reached one optimum, from their best keys (count, N)."""
+    keys = keys.sort(0).values
+    return search.alike(keys[0], keys[len(keys) // 2])
 
 
 def _draw(search: Search, most: int, done: Callable[[], Tensor]) -> Steps[None]:
