@@ -6,6 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Columns(NamedTuple):
         raise unknown("column of the part table:", name, self.titles)
 
 
+@lru_cache(4096)  # a model asks at every call
 def _bare(title: str) -> str:
     return "_".join(re.sub(r"\[.*\]|\(.*\)", " ", title, flags=re.DOTALL).split())
 

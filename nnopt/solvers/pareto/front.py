@@ -202,11 +202,11 @@ class Front:
             name: (sum(int(getattr(each, name).sum()) for each in results) + place) // len(result)
             for name in ("evaluations", "derivatives")
         }
-        totals["failures"] = sum(each.failures for each in results)
+        totals |= {name: sum(getattr(each, name) for each in results) for name in ("failures", "replays")}
         totals |= {
             name: next(filter(None, (getattr(each, name) for each in results)), None)
             for name in ("first_failure", "outage")
         }
-        totals |= {name: getattr(results[0], name) for name in ("path", "obstacle", "replays")}
+        totals |= {name: getattr(results[0], name) for name in ("path", "obstacle")}
         status = np.where(result.status == Status.UNDEFINED, result.status, np.array([self.ended], dtype=object))
         return totals | {"status": status, "proven": torch.full_like(result.feasible, self._proven), "solver": "pareto"}

@@ -8,7 +8,7 @@ family, and each round is one batch for each k.
     1. The ends: each objective's own optimum, and then the best in the others of the designs that tie with it.
     2. A coarse grid of ε, from several starts.
     3. Rounds of ε where `spacing` wants points, each from the nearest design so far. One that is not met marks a gap.
-    4. Evenly spread designs that no other dominates are evaluated once more, under the user's own limits.
+    4. Evenly spread designs that no other dominates are evaluated once more, under the problem's own limits alone.
 
 A small discrete space is enumerated instead, which gives its exact front.
 """

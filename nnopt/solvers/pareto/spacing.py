@@ -107,7 +107,7 @@ def evenly(front: Array, gaps: Targets, count: int) -> Array:
     if front.shape[1] == 2 and len(front) > count:
         first, last, along = _open_stretches(front, gaps)
         positions = _even_positions(front, first, last, along, count)
-        chosen = np.append(chosen, np.abs(positions[:, None] - along).argmin(1))
+        chosen = np.append(chosen, np.interp(positions, along, np.arange(len(along))).round().astype(np.int64))
     places, chosen = scaled(front, front), np.unique(chosen)
     return np.sort(np.append(chosen, _farthest(places, places[chosen], count - len(chosen))))
 
@@ -157,7 +157,7 @@ def _on_surface(front: Array, gaps: Targets, count: int, random: np.random.Gener
 
 def _farthest(places: Array, taken: Array, count: int) -> Array:
     """Up to `count` of the places, each the farthest from those taken before it."""
-    distances, chosen = np.linalg.norm(places[:, None] - taken, axis=2).min(1), list[int]()
+    distances, chosen = reduce(np.minimum, (np.linalg.norm(places - one, axis=1) for one in taken)), list[int]()
     while len(chosen) < count and distances.max() > SAME:
         chosen.append(int(distances.argmax()))
         distances = np.minimum(distances, np.linalg.norm(places - places[chosen[-1]], axis=1))
