@@ -107,7 +107,7 @@ def truss(result: Result) -> Figure:
     spatial, dashes = nodes.shape[1] == 3, "; dashes, that buckling governs" if buckles.any() else ""
     figure, axes = _figure(f"Weight {result.outputs['weight']:.7g}. Width shows area{dashes}", spatial)
     style: dict[str, Any] = {
-        "cmap": colormaps["viridis"].with_extremes(over="red"),
+        "cmap": colormaps["viridis_r"].with_extremes(over="red"),
         "norm": Normalize(0, 1 + 1e-6),
         "linewidths": 0.6 + 6 * areas / areas.max(),
         "linestyles": [(0, (2, 0.6)) if dashed else "solid" for dashed in buckles],
@@ -123,7 +123,7 @@ def truss(result: Result) -> Figure:
         axes.text(*place, f" {_text(name)}", size=8, weight="bold", va="bottom", zorder=4)
     axes.scatter(*nodes.T, s=6, color="black", zorder=3)
     axes.scatter(*nodes[structure.held.any(1)].T, s=120, marker="^", color="tab:green", zorder=3)
-    axes.set_aspect("equal")
+    axes.set_aspect("equal", adjustable="box" if spatial else "datalim")
     label = "utilization: the largest share of a stress or buckling limit"
     side: dict[str, Any] = {"pad": 0.1, "location": "right" if spatial else "bottom"}
     figure.colorbar(members, ax=axes, label=label, extend="max", **side)
