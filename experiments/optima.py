@@ -9,7 +9,8 @@ from experiments.references import OPTIMA, gap
 
 PROBLEMS = [
     *["ibeam", "four_variable", "spring", "three_bar_truss", "cantilever", "welded_beam"],
-    *["pressure_vessel", "gear_train", "concrete_beam", "speed_reducer", "truss10", "truss25", "truss72", "truss200"],
+    *["pressure_vessel", "gear_train", "concrete_beam", "speed_reducer"],
+    *["truss10", "truss18", "truss25", "truss72", "truss200", "rastrigin", "ackley"],
 ]
 
 
