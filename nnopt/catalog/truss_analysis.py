@@ -205,7 +205,8 @@ class Analysis:
 
 def _factor(stiffness: Tensor) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(stiffness)
-    return torch.masked_fill(factor, failed[:, None, None] != 0, torch.nan)
+    fill = Tensor.masked_fill if factor.requires_grad else Tensor.masked_fill_  # a large one is dear to copy
+    return fill(factor, failed[:, None, None] != 0, torch.nan)
 
 
 def _added(totals: Tensor, at: Tensor, values: Tensor) -> Tensor:
