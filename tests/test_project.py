@@ -53,7 +53,7 @@ def test_python_examples_run(page, tmp_path, monkeypatch, clock):
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         assert (linked := page.parent / (target or page.name)).exists()
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower()
+        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in linked.read_text().lower().replace("-", " ")
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
